@@ -1,0 +1,5 @@
+"""Offline batch inference on MLX."""
+
+from pipeline import runtime
+
+runtime.prepare()

@@ -1,0 +1,17 @@
+"""The two failures that users are told about in words: one of the job, and one of a single row."""
+
+
+class JobError(Exception):
+    """The job cannot start or go on. The command prints the message as one line, with no traceback."""
+
+
+class RowError(Exception):
+    """One row cannot be answered. It goes to errors.jsonl while the other rows go on."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message

@@ -1,0 +1,71 @@
+"""The record that flows through the stages, and what each stage adds to it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from pipeline.errors import RowError
+    from pipeline.sampling.options import Sampling
+
+
+@dataclass(slots=True)
+class Request:
+    """What a row asks for, whichever of the input forms it was written in."""
+
+    messages: list[dict[str, Any]]
+    """Chat turns. `content` is a string, or a list of `{"type": "text", "text": ...}` and `{"type": "image"}`."""
+    images: list[str]
+    """An absolute path, data URI or URL for each image part, in order."""
+    sampling: Sampling
+    seed: int
+    """64 bits that the row's random draws follow from."""
+
+
+@dataclass(slots=True)
+class Prompt:
+    """A request as the model takes it."""
+
+    tokens: np.ndarray
+    """int32, with each image already widened to its placeholder tokens."""
+    media: dict[str, Any] = field(default_factory=dict)
+    """The processor's other outputs for this row alone, such as `pixel_values`, as NumPy arrays."""
+    media_digest: int = 0
+    """63 bits that are equal for two rows only when they show the model the same images."""
+
+
+@dataclass(slots=True)
+class TokenLogprob:
+    token: str
+    bytes: list[int]
+    logprob: float
+    top: list[TokenLogprob] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Answer:
+    """One sample of a row."""
+
+    text: str
+    finish_reason: Literal["stop", "length"]
+    tokens: list[int]
+    """Every token that was drawn, the end token included."""
+    logprobs: list[TokenLogprob] | None = None
+
+
+@dataclass(slots=True)
+class Row:
+    """One input row. A stage passes on, untouched, a row whose `error` is set."""
+
+    id: str | int
+    source: Path
+    line: int
+    input: dict[str, Any]
+    request: Request | None = None
+    prompt: Prompt | None = None
+    answers: list[Answer] = field(default_factory=list)
+    error: RowError | None = None
