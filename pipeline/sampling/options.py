@@ -1,7 +1,19 @@
 """The sampling options of a run or a row, and their ranges."""
 
-from dataclasses import dataclass
+import json
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
+
+from pipeline.sampling.grammar import check_schema
+
+MAX_SAMPLES = 1024
+MAX_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_BIASES = 4096
+_MAX_INT32 = 2**31 - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +36,105 @@ class Sampling:
     schema: str | None = None
     """The text of a JSON Schema."""
 
-    def updated(self, changes: dict[str, Any]) -> "Sampling":
-        """Apply options as a user typed them. Raises ValueError, naming an option that is unknown or out of range."""
-        raise NotImplementedError
+    def updated(self, changes: Mapping[str, Any]) -> "Sampling":
+        """Apply options as a user typed them. Raises ValueError naming one that is unknown or out of range.
+
+        A null leaves its option as it is: table tools write one for each option that only other rows set.
+        """
+        values = {}
+        for name, value in changes.items():
+            if name not in _READERS:
+                raise ValueError(f"sampling.{name} is not an option; the options are {', '.join(_READERS)}")
+            if value is not None:
+                try:
+                    values[name] = _READERS[name](value)
+                except ValueError as error:
+                    raise ValueError(f"sampling.{name} {error}") from None
+        return replace(self, **values) if values else self
+
+
+def _refusal(expected: str, value: Any) -> ValueError:
+    return ValueError(f"must be {expected}, not {reprlib.repr(value)}")
+
+
+def _within(value: Any, low: float, high: float) -> bool:
+    return type(value) in (int, float) and low <= value <= high
+
+
+def _number(value: Any, low: float, high: float) -> float:
+    if not _within(value, low, high):
+        raise _refusal(f"a number from {low} to {high}", value)
+    return float(value)
+
+
+def _integer(value: Any, low: int, high: int) -> int:
+    # pandas writes 20 as 20.0 in a column that has gaps.
+    if not _within(value, low, high) or value % 1:
+        raise _refusal(f"a whole number from {low} to {high}", value)
+    return int(value)
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise _refusal("true or false", value)
+    return value
+
+
+def _logprobs(value: Any) -> int | None:
+    if isinstance(value, bool):
+        return 0 if value else None
+    return _integer(value, 0, MAX_LOGPROBS)
+
+
+def _stop(value: Any) -> tuple[str, ...]:
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, list | tuple) or len(stops) > MAX_STOPS:
+        raise _refusal(f"a string or a list of at most {MAX_STOPS} strings", value)
+    for stop in stops:
+        if not isinstance(stop, str) or not 1 <= len(stop) <= MAX_STOP_LENGTH:
+            raise _refusal(f"text of 1 to {MAX_STOP_LENGTH} characters", stop)
+        stop.encode()  # Half of a surrogate pair raises here, and could never match.
+    return tuple(stops)
+
+
+def _logit_bias(value: Any) -> tuple[tuple[int, float], ...]:
+    if not isinstance(value, Mapping) or len(value) > MAX_BIASES:
+        raise _refusal(f"a mapping of at most {MAX_BIASES} token ids to numbers", value)
+    biases = {}
+    for token, bias in value.items():
+        if not str(token).isdecimal():
+            raise _refusal("keyed by token ids", token)
+        if bias is not None:
+            biases[int(token)] = _number(bias, -100, 100)
+    return tuple(sorted(biases.items()))
+
+
+def _schema(value: Any) -> str:
+    if not isinstance(value, dict):
+        raise _refusal("a JSON Schema object", value)
+    try:
+        # The keys keep their order, which is the order that the model writes properties in.
+        text = json.dumps(value, allow_nan=False)
+        check_schema(text)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"cannot be used: {error}") from None
+    return text
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "max_tokens": lambda value: _integer(value, 1, _MAX_INT32),
+    "temperature": lambda value: _number(value, 0, 100),
+    "top_p": lambda value: _number(value, 0, 1),
+    "top_k": lambda value: max(_integer(value, -1, _MAX_INT32), 0),  # vLLM also writes "off" as -1.
+    "min_p": lambda value: _number(value, 0, 1),
+    "repetition_penalty": lambda value: _number(value, 0.01, 100),
+    "presence_penalty": lambda value: _number(value, -2, 2),
+    "frequency_penalty": lambda value: _number(value, -2, 2),
+    "logit_bias": _logit_bias,
+    "stop": _stop,
+    "seed": lambda value: _integer(value, -(2**63), 2**64 - 1),
+    "n": lambda value: _integer(value, 1, MAX_SAMPLES),
+    "logprobs": _logprobs,
+    "ignore_eos": _flag,
+    "schema": _schema,
+}
