@@ -63,9 +63,16 @@ class Row:
 
     id: str | int
     source: Path
+    """The JSONL file that holds the row, or the folder that holds its image."""
     line: int
     input: dict[str, Any]
     request: Request | None = None
     prompt: Prompt | None = None
     answers: list[Answer] = field(default_factory=list)
     error: RowError | None = None
+    batch: bool = False
+    """Whether it is an OpenAI Batch line, which is answered in OpenAI's shapes."""
+    position: int = 0
+    """Its place in the whole input, from 0."""
+    digest: int = 0
+    """64 bits of its id, fields and image files. A saved answer is reused only under the same digest."""

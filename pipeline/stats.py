@@ -9,6 +9,10 @@ class Rows:
     ok: int = 0
     failed: int = 0
     resumed: int = 0
+    """The part of `ok` that an earlier run answered. The three counts below are parts of `ok` too."""
+    cut_short: int = 0
+    empty: int = 0
+    repeating: int = 0
 
 
 @dataclass

@@ -1,0 +1,39 @@
+defaults:
+  - schema
+  - _self_
+  - model: smollm2_360m
+  - cache: full
+  - stages: default
+
+input: null         # a JSONL file (also .gz), a glob of them, or a folder of images; null runs the example
+output: null        # the run's folder, which the same command resumes; null makes a dated one in outputs/
+batch_size: auto    # most rows decoded at once
+memory_gb: null     # ceiling for weights, cache and work space; null takes it from the device
+check: false        # true validates all input and estimates memory, and generates nothing
+
+prompt:
+  template: null    # a Jinja template over the row's fields
+  file: null        # the same, read from a file
+  system: null      # a system prompt, for rows that have none of their own
+  chat: true        # false sends the text as it is, control tokens included
+
+images:
+  max_side: null    # the longest edge that the model is given; null leaves it to the model
+  remote: false     # true fetches http(s) images
+
+sampling:           # a row's own "sampling" overrides these
+  max_tokens: 512
+  temperature: 0.0  # 0 is greedy
+  top_p: 1.0
+  top_k: 0          # 0 keeps every token
+  min_p: 0.0
+  repetition_penalty: 1.0
+  presence_penalty: 0.0
+  frequency_penalty: 0.0
+  logit_bias: null  # such as {504: -100}
+  stop: null        # a string or a list of them
+  seed: 0
+  n: 1              # samples for each row
+  logprobs: null    # how many alternatives to report beside each drawn token
+  ignore_eos: false
+  schema: null      # a JSON Schema file that every answer must satisfy

@@ -1,0 +1,2 @@
+# Text, 4-bit weights.
+path: mlx-community/Llama-3.2-1B-Instruct-4bit

@@ -1,0 +1,2 @@
+# Text. A quick start.
+path: HuggingFaceTB/SmolLM2-360M-Instruct

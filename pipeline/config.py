@@ -1,0 +1,67 @@
+"""The schema of a job's options, and their ranges. conf/ holds the defaults and says what each one means."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.errors import JobError
+
+
+@dataclass
+class ModelConfig:
+    path: str = ""
+
+
+@dataclass
+class CacheConfig:
+    codec: str = "full"
+    bits: float = 4.0
+    key_bits: float | None = None
+    value_bits: float | None = None
+
+
+@dataclass
+class PromptConfig:
+    template: str | None = None
+    file: str | None = None
+    system: str | None = None
+    chat: bool = True
+
+
+@dataclass
+class ImagesConfig:
+    max_side: int | None = None
+    remote: bool = False
+
+
+@dataclass
+class Config:
+    input: str | None = None
+    output: str | None = None
+    model: ModelConfig = field(default_factory=ModelConfig)
+    cache: CacheConfig = field(default_factory=CacheConfig)
+    batch_size: Any = "auto"
+    """A whole number, or "auto"."""
+    memory_gb: float | None = None
+    check: bool = False
+    prompt: PromptConfig = field(default_factory=PromptConfig)
+    images: ImagesConfig = field(default_factory=ImagesConfig)
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """As typed. `Sampling` is their schema, since rows give the same options."""
+    stages: dict[str, Any] = field(default_factory=dict)
+
+    def validate(self) -> None:
+        """Raise JobError for a value that has the right type but is out of range."""
+        for name, path in (("input", self.input), ("output", self.output), ("model.path", self.model.path)):
+            if path == "":
+                raise JobError(f"{name} is empty")
+        if self.batch_size != "auto" and not (type(self.batch_size) is int and self.batch_size >= 1):
+            raise JobError(f"batch_size must be auto or a whole number from 1, not {self.batch_size!r}")
+        if self.memory_gb is not None and not 0 < self.memory_gb < math.inf:
+            raise JobError(f"memory_gb must be above 0, not {self.memory_gb:g}")
+        if self.images.max_side is not None and self.images.max_side < 1:
+            raise JobError(f"images.max_side must be 1 or more, not {self.images.max_side}")
+        if self.prompt.template is not None and self.prompt.file is not None:
+            raise JobError("give prompt.template or prompt.file, not both")
+        if self.prompt.system is not None and not self.prompt.chat:
+            raise JobError("prompt.system needs a chat template, which prompt.chat=false turns off")

@@ -1,0 +1,1 @@
+"""The folder of a run: its files, their lines, and resuming from them."""

@@ -1,0 +1,85 @@
+"""A line of an OpenAI Batch file. Each field of its body is honoured or is an error."""
+
+from typing import Any
+
+from pipeline.errors import RowError
+from pipeline.inputs.messages import given
+
+URL = "/v1/chat/completions"
+
+SAMPLING_FIELDS = frozenset(
+    {"max_tokens", "temperature", "top_p", "stop", "seed", "n", "logit_bias"}
+    | {"presence_penalty", "frequency_penalty"}
+    | {"top_k", "min_p", "repetition_penalty", "ignore_eos"}  # vLLM's additions
+)
+LABEL_FIELDS = frozenset(
+    {"model", "user", "metadata", "safety_identifier", "service_tier"}
+    | {"prompt_cache_key", "prompt_cache_retention"}
+)
+"""These route or label a request at a service. The run's own model answers, and the response names it."""
+NEUTRAL_VALUES: dict[str, list[Any]] = {
+    "stream": [False],
+    "store": [False],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [False, True],
+    "modalities": [["text"]],
+}
+"""Features that we lack, with the values that ask nothing of them."""
+
+
+def is_batch_line(fields: dict[str, Any]) -> bool:
+    if fields.get("custom_id") is not None and fields.get("method") is not None:
+        return True
+    return isinstance(fields.get("body"), dict) and ("custom_id" in fields or fields.get("url") == URL)
+
+
+def parse_batch_line(fields: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The line's messages, unchecked, and its sampling options under our names."""
+    fields = given(fields)
+    if "custom_id" not in fields:
+        raise RowError("invalid_row", "a Batch line needs a custom_id")
+    if str(fields.get("method", "POST")).strip().upper() != "POST":
+        raise RowError("unsupported", f"method must be POST, not {fields['method']!r:.40}")
+    if str(fields.get("url", URL)).strip() != URL:
+        raise RowError("unsupported", f"url must be {URL}, not {fields['url']!r:.60}")
+    if not isinstance(fields.get("body"), dict):
+        raise RowError("invalid_row", "a Batch line needs a body that is an object")
+
+    body = given(fields["body"])
+    messages = body.pop("messages", None)
+    options = _logprobs(body.pop("logprobs", None), body.pop("top_logprobs", None))
+    if "response_format" in body:
+        options["schema"] = _schema(body.pop("response_format"))
+    if "max_completion_tokens" in body:
+        limit = body.pop("max_completion_tokens")
+        if body.setdefault("max_tokens", limit) != limit:
+            raise RowError("invalid_row", "body.max_tokens and body.max_completion_tokens differ")
+    for name, value in body.items():
+        if name in SAMPLING_FIELDS:
+            options[name] = value
+        elif name not in LABEL_FIELDS and value not in NEUTRAL_VALUES.get(name, []):
+            raise RowError("unsupported", f"body.{name:.40} is not supported")
+    return messages, options
+
+
+def _logprobs(wanted: Any, top: Any) -> dict[str, Any]:
+    if wanted is not None and not isinstance(wanted, bool):
+        raise RowError("invalid_row", "body.logprobs must be true or false; top_logprobs takes the number")
+    if top and not wanted:
+        raise RowError("invalid_row", "body.top_logprobs needs body.logprobs to be true")
+    if wanted:
+        return {"logprobs": 0 if top is None else top}
+    return {} if wanted is None else {"logprobs": None}
+
+
+def _schema(response_format: Any) -> dict[str, Any] | None:
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+    message = "body.response_format must be text, json_object, or json_schema with its json_schema.schema"
+    raise RowError("invalid_row", message)

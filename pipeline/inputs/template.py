@@ -1,0 +1,45 @@
+"""The user's prompt template, which turns a row's fields into its prompt."""
+
+import json
+from functools import partial
+from typing import Any
+
+from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pipeline.errors import JobError, RowError
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        environment = ImmutableSandboxedEnvironment(
+            undefined=StrictUndefined, finalize=_refuse_null, keep_trailing_newline=True
+        )
+        # Jinja's own `tojson` is made for HTML: it sorts keys and escapes quotes and accents.
+        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+        try:
+            self._template = environment.from_string(text)
+        except TemplateSyntaxError as error:
+            raise JobError(
+                f"the prompt template has an error on line {error.lineno}: {error.message}"
+            ) from error
+
+    def render(self, fields: dict[str, Any]) -> str:
+        try:
+            return self._template.render({"row": fields, **fields})
+        except UndefinedError as error:
+            message = f"the prompt template needs a field that the row lacks: {error}"
+            raise RowError("missing_field", message) from error
+        except RowError:
+            raise
+        except Exception as error:  # A template is a small program, and can fail as one does.
+            raise RowError("template_error", f"the prompt template failed: {error}") from error
+
+
+def _refuse_null(value: Any) -> Any:
+    """Jinja would put the word "None" in the prompt."""
+    if value is None:
+        message = "the prompt template prints a field that is null; {{ field or '' }} would allow that"
+        raise RowError("template_error", message)
+    return value
