@@ -15,3 +15,8 @@ class RowError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+def one_line(error: BaseException) -> str:
+    """A library's error, short enough to end a message with."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -1,0 +1,1 @@
+"""From a request to the tokens and pixels that a model takes."""

@@ -1,0 +1,57 @@
+"""Telling a reasoning model's thinking from its answer."""
+
+import re
+
+Marks = tuple[str, str]
+
+_CHANNELS: Marks = ("<|channel|>analysis<|message|>", "<|end|>")
+
+KNOWN_MARKS: dict[str, Marks] = {
+    "</think>": ("<think>", "</think>"),
+    "</longcat_think>": ("<longcat_think>", "</longcat_think>"),
+    "</seed:think>": ("<seed:think>", "</seed:think>"),
+    "<|think:end|>": ("<|think:start|>", "<|think:end|>"),
+    "[/THINK]": ("[THINK]", "[/THINK]"),
+    "<channel|>": ("<|channel>thought", "<channel|>"),  # Gemma 4
+    "<|channel|>": _CHANNELS,  # gpt-oss
+}
+"""The marks around a thought, by the token that shows that a model uses them."""
+
+_CHANNEL_END = re.compile(r"<\|(?:end|return|call)\|>")
+
+
+def opens_thought(prompt_end: str, marks: Marks) -> bool:
+    """Whether a prompt leaves the model inside a thought, given the text of its last few tokens."""
+    return prompt_end.rstrip().endswith(marks[0])
+
+
+def split_thinking(answer: str, marks: Marks, opened: bool) -> tuple[str | None, str]:
+    """Split an answer, decoded with its special tokens, into (reasoning, text).
+
+    `opened` says that the prompt already wrote the opening mark. Reasoning is None when the model did not
+    think. A thought that was cut short is all reasoning, and leaves the text empty.
+    """
+    start, end = marks
+    if opened:
+        answer = start + answer
+    if marks == _CHANNELS:
+        return _split_channels(answer)
+    # Marks further on are part of what the model says, as in an answer about the marks themselves.
+    if not answer.lstrip().startswith(start):
+        return None, answer
+    reasoning, _, text = answer.lstrip().removeprefix(start).partition(end)
+    return reasoning.strip() or None, text.lstrip("\n")
+
+
+def _split_channels(answer: str) -> tuple[str | None, str]:
+    """gpt-oss writes messages of the form `<|start|>assistant<|channel|>NAME<|message|>BODY<|end|>`."""
+    if not answer.lstrip().startswith(("<|channel|>", "<|start|>")):
+        return None, answer
+    thoughts, texts = [], []
+    for message in _CHANNEL_END.split(answer):
+        header, _, body = message.partition("<|message|>")
+        if "<|channel|>final" in header:
+            texts.append(body)
+        elif body:
+            thoughts.append(body)
+    return "\n".join(thoughts).strip() or None, "\n".join(texts)
