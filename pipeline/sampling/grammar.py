@@ -2,10 +2,12 @@
 
 import json
 from functools import lru_cache
+from typing import Any
 
 from llguidance import LLMatcher
 
 MAX_SCHEMA_LENGTH = 1_000_000
+MAX_REFERENCE_DEPTH = 1000
 
 
 def check_schema(text: str) -> None:
@@ -29,6 +31,8 @@ def _translate(text: str) -> tuple[str, str]:
         schema = json.loads(text)
         if not isinstance(schema, dict):
             return "", "the schema is not a JSON object"
+        if _reference_depth(schema) > MAX_REFERENCE_DEPTH:
+            return "", f"through $ref the schema may nest deeper than the limit of {MAX_REFERENCE_DEPTH}"
         # Under this key a schema could tell llguidance to skip keywords, or to write what is not JSON.
         schema.pop("x-guidance", None)
         # Given free whitespace, a small model can write it until max_tokens.
@@ -41,3 +45,22 @@ def _translate(text: str) -> tuple[str, str]:
     # A warning tells of a keyword that would be ignored, so it counts as an error.
     _, problems = LLMatcher.validate_grammar_with_warnings(grammar)
     return grammar, f"the schema cannot be enforced: {problems[0]}" if problems else ""
+
+
+def _reference_depth(schema: dict[str, Any]) -> int:
+    """A bound on nesting with every $ref followed once. llguidance recurses on it until its stack ends."""
+    depths: dict[str, int] = {}
+    level: list[Any] = [schema]
+    depth = 0
+    while level:
+        depth += 1
+        children: list[Any] = []
+        for node in level:
+            if isinstance(node, dict):
+                children += node.values()
+                if isinstance(node.get("$ref"), str):
+                    depths[node["$ref"]] = depth
+            elif isinstance(node, list):
+                children += node
+        level = children
+    return sum(depths.values())

@@ -1,0 +1,191 @@
+"""The sequences being decoded: their options, their draws and their answers."""
+
+from collections.abc import Collection
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from pipeline.errors import RowError
+from pipeline.records import Answer
+from pipeline.sampling.blocks import pad_to_blocks, padded_size, power_of_two
+from pipeline.sampling.choose import Chooser, is_greedy
+from pipeline.sampling.logprobs import Logprobs
+from pipeline.sampling.masks import SchemaMasks
+from pipeline.sampling.options import Sampling
+from pipeline.sampling.penalties import Penalties, is_penalized
+from pipeline.sampling.stops import StopFinder
+from pipeline.sampling.text import Vocabulary
+
+# What a slot uses, a bit each. A step pays only for the bits that one of its lanes has.
+_TAKEN, _RANDOM, _PENALTIES, _SCHEMA, _LOGPROBS, _STOPS, _END_TOKENS = (1 << bit for bit in range(7))
+
+
+@dataclass(slots=True)
+class Draw:
+    """One step's tokens, which the device may still be computing. All but `tokens` is for `accept`."""
+
+    tokens: mx.array
+    """(B,) int32, to feed to the next forward pass."""
+    slots: np.ndarray
+    """(B,), with -1 in lanes that hold no sequence."""
+    steps: np.ndarray
+    host_tokens: mx.array
+    """The same tokens in a buffer of their own: on CUDA, reading an array moves it off the device."""
+    logprobs: mx.array | None = None
+    schema_lanes: np.ndarray | None = None
+    schema_step: Future[tuple[np.ndarray, list[bool]]] | None = None
+
+
+class SamplingBatch:
+    """Up to `slots` sequences, each with its own options.
+
+    A sequence joins, then alternates `draw` and `accept` until `accept` names it, then leaves. A slot must
+    not be joined again while a draw that names it is still to be accepted.
+    """
+
+    def __init__(self, tokenizer: Any, vocab_size: int, end_tokens: Collection[int], slots: int) -> None:
+        self._vocab_size = vocab_size
+        self._vocabulary = Vocabulary(tokenizer, end_tokens)
+        self._chooser = Chooser(vocab_size, slots)
+        self._penalties = Penalties(slots)
+        self._masks = SchemaMasks(tokenizer, vocab_size, end_tokens)
+        self._logprobs = Logprobs(self._vocabulary, slots)
+        self._stops: dict[int, StopFinder] = {}
+        self._is_end = np.isin(np.arange(padded_size(vocab_size)), list(end_tokens))
+        # One more than there are slots, so that slot -1 uses nothing.
+        self._uses = np.zeros(slots + 1, np.uint8)
+        self._max_tokens = np.zeros(slots, np.int32)
+        self._lengths = np.zeros(slots, np.int32)
+        self._tokens = np.zeros((slots, 64), np.int32)
+
+    def join(self, slot: int, sampling: Sampling, seed: int, sample: int, prompt_tokens: np.ndarray) -> None:
+        """Give a free slot to a sequence. After a RowError the slot is still free."""
+        if self._uses[slot]:
+            raise ValueError(f"slot {slot} is taken")
+        for token, _ in sampling.logit_bias:
+            if token >= self._vocab_size:
+                message = f"sampling.logit_bias names token {token}, and the model has {self._vocab_size:,}"
+                raise RowError("invalid_sampling", message)
+        uses = _TAKEN if is_greedy(sampling) else _TAKEN | _RANDOM
+        if sampling.schema is not None:
+            # The schema alone ends such an answer: a stop string could only cut it in the middle.
+            self._masks.join(slot, sampling.schema)
+            uses |= _SCHEMA
+        else:
+            if not sampling.ignore_eos:
+                uses |= _END_TOKENS
+            if sampling.stop:
+                self._stops[slot] = StopFinder(sampling.stop)
+                uses |= _STOPS
+        if is_penalized(sampling):
+            # A vision model's image placeholder can lie past the last logit.
+            prompt = np.asarray(prompt_tokens)
+            self._penalties.join(slot, sampling, prompt[prompt < self._vocab_size])
+            uses |= _PENALTIES
+        if sampling.logprobs is not None:
+            self._logprobs.join(slot, sampling.logprobs)
+            uses |= _LOGPROBS
+        self._chooser.join(slot, sampling, seed, sample)
+        self._uses[slot], self._max_tokens[slot], self._lengths[slot] = uses, sampling.max_tokens, 0
+
+    def draw(self, logits: mx.array, slots: np.ndarray, steps: np.ndarray) -> Draw:
+        """Start drawing a token in each lane of `logits` (B, V), without waiting for the device.
+
+        `slots` and `steps` cover the first lanes. `steps` is how many tokens each sequence has drawn before.
+        A lane that they do not cover, or whose slot is -1, gets its likeliest token.
+        """
+        lane_slots, lane_steps = np.full(len(logits), -1, np.int32), np.zeros(len(logits), np.int32)
+        lane_slots[: len(slots)], lane_steps[: len(steps)] = slots, steps
+        uses = self._uses[lane_slots]
+        used = int(np.bitwise_or.reduce(uses))
+        if used & (_RANDOM | _SCHEMA | _LOGPROBS):
+            logits = pad_to_blocks(logits)
+        scores, schema_lanes, logprobs = logits, None, None
+        if used & _PENALTIES:
+            scores = self._penalties.apply(scores, lane_slots)
+        if used & _SCHEMA:
+            schema_lanes = np.flatnonzero(uses & _SCHEMA)
+            scores = self._masks.apply(scores, schema_lanes, lane_slots[schema_lanes])
+        drawn = self._chooser.choose(scores, lane_slots, lane_steps) if used & _RANDOM else scores.argmax(1)
+        if used & _LOGPROBS:
+            logprobs = self._logprobs.measure(logits, drawn, lane_slots)
+        draw = Draw(drawn.astype(mx.int32), lane_slots, lane_steps, drawn, logprobs, schema_lanes)
+        # With no other reference to them, MLX may write each result over its input.
+        del logits, scores
+        mx.async_eval(draw.tokens, drawn, logprobs)
+        if schema_lanes is not None:
+            draw.schema_step = self._masks.advance(drawn, schema_lanes, lane_slots[schema_lanes])
+        return draw
+
+    def accept(self, draw: Draw) -> np.ndarray:
+        """Wait for a draw and record its tokens. Returns the slots whose answers have just ended."""
+        ended = np.zeros(len(draw.slots), bool)
+        if draw.schema_step is None:
+            drawn = np.array(draw.host_tokens)
+        else:
+            drawn, ended[draw.schema_lanes] = draw.schema_step.result()
+        lanes = np.flatnonzero(self._uses[draw.slots])
+        slots, steps, tokens, ended = draw.slots[lanes], draw.steps[lanes], drawn[lanes], ended[lanes]
+        uses = self._uses[slots]
+        used = int(np.bitwise_or.reduce(uses))
+        self._record(slots, steps, tokens)
+        ended |= self._is_end[tokens] & (uses & _END_TOKENS > 0)
+        ended |= steps + 1 >= self._max_tokens[slots]
+        if used & _PENALTIES:
+            rows = np.flatnonzero(uses & _PENALTIES)
+            self._penalties.record(slots[rows], tokens[rows])
+        if used & _LOGPROBS:
+            rows = np.flatnonzero(uses & _LOGPROBS)
+            self._logprobs.record(slots[rows], np.array(draw.logprobs)[lanes[rows]])
+        if used & _STOPS:
+            rows = np.flatnonzero(uses & _STOPS)
+            pieces = map(self._vocabulary.visible, tokens[rows].tolist())
+            found = [
+                self._stops[s].feed(piece) for s, piece in zip(slots[rows].tolist(), pieces, strict=True)
+            ]
+            ended[rows] |= found
+        return slots[ended]
+
+    def leave(self, slot: int) -> Answer:
+        """Free a slot and give its answer. The slot is free after a RowError too."""
+        try:
+            uses = int(self._uses[slot])
+            tokens = self._tokens[slot, : self._lengths[slot]].tolist()
+            cut = self._stops[slot].cut if uses & _STOPS else None
+            if uses & _SCHEMA:
+                stopped = self._masks.is_complete(slot)
+            else:
+                stopped = cut is not None or bool(uses & _END_TOKENS and tokens and self._is_end[tokens[-1]])
+            logprobs = self._logprobs.report(slot) if uses & _LOGPROBS else None
+            return Answer(
+                self._vocabulary.text(tokens, cut), "stop" if stopped else "length", tokens, logprobs
+            )
+        finally:
+            self.drop(slot)
+
+    def drop(self, slot: int) -> None:
+        """Free a slot with no answer. A draw that still names it may be accepted."""
+        uses = self._uses[slot]
+        self._uses[slot] = 0
+        if uses & _PENALTIES:
+            self._penalties.leave(slot)
+        if uses & _SCHEMA:
+            self._masks.leave(slot)
+        if uses & _LOGPROBS:
+            self._logprobs.leave(slot)
+        if uses & _STOPS:
+            del self._stops[slot]
+
+    def _record(self, slots: np.ndarray, steps: np.ndarray, tokens: np.ndarray) -> None:
+        longest, width = int(steps.max(initial=0)) + 1, self._tokens.shape[1]
+        if longest > width:
+            # Fresh zeros take no memory until they are written, so only rows in use are copied.
+            wider = np.zeros((len(self._tokens), power_of_two(longest)), np.int32)
+            taken = np.flatnonzero(self._uses)
+            wider[taken, :width] = self._tokens[taken]
+            self._tokens = wider
+        self._tokens[slots, steps] = tokens
+        self._lengths[slots] = steps + 1

@@ -1,0 +1,114 @@
+"""Temperature, min-p, top-k and top-p for a whole batch on the device, each row with its own settings.
+
+Top-p needs no sort. A row draws several proposals and takes the first that lies in the nucleus, which is a
+draw from the nucleus. One pass over the row tells whether a token lies in it, and bisection settles
+2**n - 1 proposals in n passes.
+"""
+
+import math
+
+import mlx.core as mx
+import numpy as np
+
+from pipeline.sampling.blocks import BLOCK, best_blocks, power_of_two
+from pipeline.sampling.noise import race, sequence_key, step_keys
+from pipeline.sampling.options import Sampling
+
+# The chance that every proposal misses, and the likeliest token is taken: float32's own resolution.
+_MISS = 2.0**-24
+# A narrower nucleus would need more than 255 proposals, and is cheaper to find by sorting.
+_NARROW = 0.07
+# vLLM's bound for a temperature that counts as 0.
+_COLD = 1e-5
+
+
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < _COLD or sampling.top_k == 1 or sampling.top_p == 0
+
+
+class Chooser:
+    """Each slot's settings. Slot -1 is greedy."""
+
+    def __init__(self, vocab_size: int, slots: int) -> None:
+        self._vocab_size = vocab_size
+        self._keys = np.zeros(slots + 1, np.uint64)
+        self._settings = np.zeros((slots + 1, 4), np.float32)
+        """1 / temperature (0 when greedy), min_p, top_k, top_p."""
+        self._work = np.zeros((slots + 1, 3), np.int32)
+        """What a row asks of its batch: logits to rank, proposals to draw, whether to sort."""
+
+    def join(self, slot: int, sampling: Sampling, seed: int, sample: int) -> None:
+        if is_greedy(sampling):
+            self._settings[slot] = self._work[slot] = 0
+            return
+        top_k = sampling.top_k if sampling.top_k < self._vocab_size else 0
+        narrow = bool(np.float32(sampling.top_p) < np.float32(_NARROW))
+        proposals = 1
+        if not narrow and sampling.top_p < 1:
+            needed = math.ceil(math.log(_MISS) / math.log1p(-sampling.top_p))
+            proposals = power_of_two(needed + 1, least=4) - 1
+        self._keys[slot] = sequence_key(seed, sample)
+        self._settings[slot] = 1 / sampling.temperature, sampling.min_p, top_k, sampling.top_p
+        self._work[slot] = top_k and power_of_two(top_k, 16), proposals, narrow
+
+    def choose(self, logits: mx.array, slots: np.ndarray, steps: np.ndarray) -> mx.array:
+        """(B,) uint32 tokens from logits (B, whole blocks). `slots` and `steps` are (B,)."""
+        keys = mx.array(step_keys(self._keys[slots], steps))
+        return _choose(logits, mx.array(self._settings[slots]), keys, *self._work[slots].max(axis=0).tolist())
+
+
+@mx.compile
+def _choose(
+    logits: mx.array, settings: mx.array, keys: mx.array, ranked: int, proposals: int, sort: int
+) -> mx.array:
+    coldness, min_p, top_k, top_p = mx.split(settings, 4, axis=1)
+    likeliest = mx.argmax(logits, axis=1, keepdims=True)
+    highest = mx.take_along_axis(logits, likeliest, axis=1)
+    weights = mx.exp((logits.astype(mx.float32) - highest) * coldness)
+    kept = weights >= min_p
+    if ranked:
+        kept = kept & ((top_k == 0) | (logits >= _kth_highest(logits, top_k, ranked)))
+    weights = mx.where(kept, weights, 0.0)
+    if sort:
+        weights = mx.where((top_p >= _NARROW) | (weights >= _nucleus_floor(weights, top_p)), weights, 0.0)
+        top_p = mx.where(top_p >= _NARROW, top_p, 1.0)
+
+    # A block by its mass and then a token in it, so that noise is not needed for the whole row.
+    blocks = weights.reshape(weights.shape[0], -1, BLOCK)
+    masses = blocks.sum(axis=2)
+    block = race(masses[:, None], keys, proposals, level=0)
+    within = race(mx.take_along_axis(blocks, block[..., None], axis=1), keys, proposals, level=1)
+    tokens = block * BLOCK + within
+    drawn = coldness > 0
+    if proposals > 1:
+        limit = mx.where(top_p < 1, top_p * masses.sum(axis=1, keepdims=True), mx.inf)
+        inside = _in_nucleus(weights, mx.take_along_axis(weights, tokens, axis=1), limit)
+        tokens = mx.take_along_axis(tokens, mx.argmax(inside, axis=1, keepdims=True), axis=1)
+        drawn = drawn & (inside.max(axis=1, keepdims=True) > 0)
+    return mx.where(drawn, tokens, likeliest).squeeze(1)
+
+
+def _kth_highest(logits: mx.array, k: mx.array, ranked: int) -> mx.array:
+    ascending = mx.sort(best_blocks(logits, ranked)[1], axis=1)
+    return mx.take_along_axis(ascending, (ascending.shape[1] - mx.maximum(k, 1)).astype(mx.int32), axis=1)
+
+
+def _in_nucleus(weights: mx.array, proposed: mx.array, limit: mx.array) -> mx.array:
+    """1.0 for each `proposed` weight (B, 2**n - 1) such that the heavier tokens sum to less than `limit`."""
+    ascending = mx.sort(proposed, axis=1)
+    outside = mx.zeros(limit.shape, mx.int32)
+    floor = mx.array(mx.inf)
+    stride = proposed.shape[1] + 1
+    while stride := stride // 2:
+        pivot = mx.take_along_axis(ascending, outside + (stride - 1), axis=1)
+        inside = mx.where(weights > pivot, weights, 0.0).sum(axis=1, keepdims=True) < limit
+        floor = mx.where(inside, pivot, floor)
+        outside = mx.where(inside, outside, outside + stride)
+    return (proposed >= floor).astype(mx.float32)
+
+
+def _nucleus_floor(weights: mx.array, top_p: mx.array) -> mx.array:
+    """The lowest weight in each row's nucleus, (B, 1)."""
+    descending = -mx.sort(-weights, axis=1)
+    mass = mx.cumsum(descending, axis=1)
+    return mx.take_along_axis(descending, (mass < top_p * mass[:, -1:]).sum(axis=1, keepdims=True), axis=1)

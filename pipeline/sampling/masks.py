@@ -1,0 +1,128 @@
+"""Which tokens each sequence's JSON Schema allows next.
+
+A worker thread waits for a draw, advances the matchers and uploads their next masks, all while the main
+thread launches the next forward pass. MLX and llguidance both release the GIL for their part.
+"""
+
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.hf import from_tokenizer
+from llguidance.numpy import fill_next_token_bitmask_par
+
+from pipeline.errors import RowError
+from pipeline.sampling.blocks import padded_size
+from pipeline.sampling.grammar import schema_grammar
+
+
+@dataclass(slots=True)
+class _Constraint:
+    matcher: LLMatcher
+    masks: mx.array
+    """(rows, words) uint32, a bit a token, shared by the sequences that advanced together."""
+    row: int
+
+
+class SchemaMasks:
+    def __init__(self, tokenizer: Any, vocab_size: int, end_tokens: Collection[int]) -> None:
+        self._hf_tokenizer = tokenizer
+        self._end_tokens = sorted(end_tokens)
+        self._size = padded_size(max(vocab_size, len(tokenizer)))
+        self._constraints: dict[int, _Constraint] = {}
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="schema-masks")
+        self._start = lru_cache(maxsize=64)(self._compile)
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        ends = self._end_tokens or None
+        return from_tokenizer(self._hf_tokenizer, self._size, ends, slices=LLTokenizer.json_slices())
+
+    @cached_property
+    def _executor(self) -> LLExecutor:
+        return LLExecutor()
+
+    def join(self, slot: int, schema: str) -> None:
+        try:
+            start = self._start(schema)
+        except ValueError as error:
+            raise RowError("schema_failed", str(error)) from error
+        _raise_if_failed(start.matcher)
+        self._constraints[slot] = _Constraint(start.matcher.deep_copy(), start.masks, start.row)
+
+    def leave(self, slot: int) -> None:
+        del self._constraints[slot]
+
+    def is_complete(self, slot: int) -> bool:
+        """Whether the answer is a whole, valid value. Raises RowError if its matcher gave up."""
+        matcher = self._constraints[slot].matcher
+        _raise_if_failed(matcher)
+        return matcher.is_stopped() and matcher.is_accepting()
+
+    def apply(self, logits: mx.array, lanes: np.ndarray, slots: np.ndarray) -> mx.array:
+        """Forbid tokens in these lanes of logits (B, whole blocks), which hold these constrained slots."""
+        starts: dict[int, int] = {}
+        sources, rows, total = [], [], 0
+        for slot in slots.tolist():
+            constraint = self._constraints[slot]
+            if id(constraint.masks) not in starts:
+                starts[id(constraint.masks)] = total
+                sources.append(constraint.masks)
+                total += len(constraint.masks)
+            rows.append(starts[id(constraint.masks)] + constraint.row)
+        lane_rows = np.full(len(logits), -1, np.int32)
+        lane_rows[lanes] = rows
+        index = mx.array(lane_rows)
+        masks = mx.concatenate(sources) if len(sources) > 1 else sources[0]
+        return _forbid(logits, masks[index], index)
+
+    def advance(
+        self, tokens: mx.array, lanes: np.ndarray, slots: np.ndarray
+    ) -> Future[tuple[np.ndarray, list[bool]]]:
+        """Feed these lanes of `tokens` to these slots' matchers, once the device has drawn them.
+
+        Gives all of `tokens` on the host, and whether each matcher has stopped. No other thread may read
+        `tokens`: waiting for an MLX array changes it.
+        """
+        constraints = [self._constraints[slot] for slot in slots.tolist()]
+        return self._worker.submit(self._advance, tokens, lanes, constraints)
+
+    def _advance(
+        self, tokens: mx.array, lanes: np.ndarray, constraints: list[_Constraint]
+    ) -> tuple[np.ndarray, list[bool]]:
+        drawn = np.array(tokens)
+        matchers = [constraint.matcher for constraint in constraints]
+        self._executor.consume_token_par(list(zip(matchers, drawn[lanes].tolist(), strict=True)))
+        masks = self._next_masks(matchers)
+        for row, constraint in enumerate(constraints):
+            constraint.masks, constraint.row = masks, row
+        return drawn, [matcher.is_stopped() for matcher in matchers]
+
+    def _compile(self, schema: str) -> _Constraint:
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, schema_grammar(schema), log_level=0, limits=limits)
+        return _Constraint(matcher, self._next_masks([matcher]), 0)
+
+    def _next_masks(self, matchers: list[LLMatcher]) -> mx.array:
+        words = np.empty((len(matchers), self._size // 32), np.int32)
+        fill_next_token_bitmask_par(self._executor, [(m, row) for row, m in enumerate(matchers)], words)
+        return mx.array(words.view(np.uint32))
+
+
+def _raise_if_failed(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        cause = " ".join(matcher.get_error().split())[:400]
+        raise RowError("schema_failed", f"the answer could not be held to the schema: {cause}")
+
+
+@mx.compile
+def _forbid(logits: mx.array, words: mx.array, index: mx.array) -> mx.array:
+    """Lanes whose `index` is negative are left as they are."""
+    groups = logits.reshape(len(logits), -1, 32)
+    bits = words[:, : groups.shape[1], None] & mx.array(1 << np.arange(32, dtype=np.uint32))
+    return mx.where((bits != 0) | (index[:, None, None] < 0), groups, -mx.inf).reshape(logits.shape)
