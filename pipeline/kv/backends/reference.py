@@ -1,0 +1,156 @@
+"""Attention in plain MLX. It runs on every device, and defines what the kernels must compute."""
+
+from collections.abc import Iterator, Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from pipeline.kv.backends.contract import KV, Scoring
+from pipeline.kv.format import saturate
+from pipeline.kv.layout import (
+    ANCHORS,
+    PAGE,
+    coded_pages,
+    exact_positions,
+    exact_row,
+    first_visible_page,
+    page_start,
+    window_pages,
+)
+from pipeline.kv.store import LENGTH, SLOT, TABLE, Store
+
+BLOCK_NUMBERS = 1 << 23
+"""The most keys' coordinates that are expanded at once."""
+_HIDDEN = -1e30
+
+
+class Reference:
+    name = "reference"
+    traceable = False
+
+    def write(self, store: Store, fresh: KV, lanes: mx.array, base: int) -> list[mx.array]:
+        host = np.array(lanes)
+        coded = coded_pages(host[:, LENGTH])
+        candidates = np.arange(base, coded.max())
+        first = first_visible_page(host[:, LENGTH], store.format.window)
+        lane, index = np.nonzero((candidates >= first[:, None]) & (candidates < coded[:, None]))
+        if len(lane):
+            rows = page_start(index)[:, None] + np.arange(PAGE)
+            ids = _page_ids(store, host, lane, base + index)
+            store.pages[ids] = store.format.encode(*(_gather(x, lane, rows) for x in fresh))
+
+        positions = exact_positions(coded)
+        held = positions < host[:, LENGTH, None]
+        rows = np.where(positions < ANCHORS, positions, positions - base * PAGE) * held
+        block = mx.stack([_gather(x, np.arange(len(host)), rows) for x in fresh], axis=2)
+        store.exact[lanes[:, SLOT]] = saturate(block, store.exact.dtype)
+        return [store.pages, store.exact]
+
+    def expand(self, store: Store, lanes: mx.array, pages: int) -> KV:
+        blocks = [
+            _read(store, lanes[:, TABLE + span.start : TABLE + span.stop])
+            for span in _spans(store, lanes, pages)
+        ]
+        return KV(
+            *(mx.concatenate(side, axis=2).astype(store.format.dtype) for side in zip(*blocks, strict=True))
+        )
+
+    def causal(
+        self, queries: mx.array, context: Sequence[KV], own: KV, scoring: Scoring, window: int | None
+    ) -> mx.array:
+        keys, values = join(*context, own)
+        mask: str | mx.array = "causal"
+        if window is not None and keys.shape[2] > window:
+            positions = mx.arange(keys.shape[2])
+            age = positions[-queries.shape[2] :, None] - positions
+            mask = (age >= 0) & (age < window)
+        return mx.fast.scaled_dot_product_attention(
+            queries, keys, values, scale=scoring.scale, mask=mask, sinks=scoring.sinks
+        )
+
+    def decode(self, store: Store, queries: mx.array, own: KV, lanes: mx.array, scoring: Scoring) -> mx.array:
+        host, form = np.array(lanes), store.format
+        position = host[:, LENGTH]
+        coded = coded_pages(position)
+        oldest = position + 1 - form.window if form.window else np.zeros_like(position)
+
+        # Each pool is written before it is read, so that MLX can update it without a copy.
+        token = saturate(mx.concatenate(list(own), axis=2), store.exact.dtype)
+        store.exact[lanes[:, SLOT], :, :, mx.array(exact_row(position))] = token
+        block = store.exact[lanes[:, SLOT]]
+        exact = KV(block[:, :, 0], block[:, :, 1])
+        (due,) = np.nonzero(coded_pages(position + 1) > coded)
+        if len(due):
+            rows = exact_row(page_start(coded[due])[:, None] + np.arange(PAGE))
+            store.pages[_page_ids(store, host, due, coded[due])] = form.encode(
+                *(_gather(x, due, rows) for x in exact)
+            )
+
+        softmax = _Softmax(queries, form.heads, scoring)
+        positions = exact_positions(coded)
+        softmax.add(exact, (positions <= position[:, None]) & (positions >= oldest[:, None]))
+        first = first_visible_page(position, form.window)
+        for span in _spans(store, lanes, int((coded - first).max())):
+            pages = first[:, None] + np.array(span)
+            live = pages < coded[:, None]
+            ids = _page_ids(store, host, np.arange(len(host))[:, None], pages * live)
+            positions = page_start(pages)[..., None] + np.arange(PAGE)
+            visible = live[..., None] & (positions >= oldest[:, None, None])
+            softmax.add(_read(store, ids), visible.reshape(len(host), -1))
+        return mx.depends(softmax.result().reshape(queries.shape).astype(queries.dtype), store.pages)
+
+
+def join(*parts: KV) -> KV:
+    """Put runs of tokens end to end. A run with a batch of 1 is common to the batch."""
+    if len(parts) == 1:
+        return parts[0]
+    batch = max(len(part.keys) for part in parts)
+    sides = zip(*parts, strict=True)
+    return KV(
+        *(mx.concatenate([mx.broadcast_to(x, (batch, *x.shape[1:])) for x in side], axis=2) for side in sides)
+    )
+
+
+class _Softmax:
+    """Attention gathered a block of keys at a time, in float32."""
+
+    def __init__(self, queries: mx.array, heads: int, scoring: Scoring) -> None:
+        self._queries = (
+            queries.reshape(len(queries), heads, -1, queries.shape[-1]).astype(mx.float32) * scoring.scale
+        )
+        self._top, self._mass, self._sum = mx.array(_HIDDEN), mx.array(0.0), mx.array(0.0)
+        if scoring.sinks is not None:
+            self._top, self._mass = scoring.sinks.reshape(heads, -1, 1).astype(mx.float32), mx.array(1.0)
+
+    def add(self, block: KV, visible: np.ndarray) -> None:
+        """`visible` is (B, tokens). What it hides may be another sequence's leavings, even NaN."""
+        mask = mx.array(visible)[:, None, None]
+        scores = mx.where(mask, self._queries @ block.keys.swapaxes(2, 3), _HIDDEN)
+        top = mx.maximum(self._top, scores.max(axis=-1, keepdims=True))
+        weights, fade = mx.exp(scores - top), mx.exp(self._top - top)
+        self._mass = self._mass * fade + weights.sum(axis=-1, keepdims=True)
+        self._sum = self._sum * fade + weights @ mx.where(mask.swapaxes(2, 3), block.values, 0)
+        self._top = top
+
+    def result(self) -> mx.array:
+        return self._sum / self._mass
+
+
+def _spans(store: Store, lanes: mx.array, pages: int) -> Iterator[range]:
+    step = max(1, BLOCK_NUMBERS // (len(lanes) * store.format.heads * PAGE * store.format.dim))
+    return (range(start, min(start + step, pages)) for start in range(0, pages, step))
+
+
+def _page_ids(store: Store, host: np.ndarray, lane: np.ndarray, page: np.ndarray) -> mx.array:
+    window = store.format.window
+    return mx.array(host[lane, TABLE + (page % window_pages(window) if window else page)])
+
+
+def _read(store: Store, ids: mx.array) -> KV:
+    """(B, n) page ids -> their tokens."""
+    return KV(*(mx.flatten(x, 2, 3) for x in store.format.decode(store.pages[ids].swapaxes(1, 2))))
+
+
+def _gather(x: mx.array, lane: np.ndarray, rows: np.ndarray) -> mx.array:
+    """(B, H, tokens, D), (N,), (N, n) -> (N, H, n, D)."""
+    return x[mx.array(lane)[:, None], :, mx.array(rows)].swapaxes(1, 2)

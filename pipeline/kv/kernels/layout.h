@@ -1,0 +1,37 @@
+// Where tokens and words lie: layout.py and format.py, for the kernels. A block is four warps.
+
+#define THREADS 128
+#define WARPS 4
+#define HIDDEN (-1e30f)
+#define LOG2E 1.44269504f
+
+FN int coded_pages(int length) { return max(0, length - ANCHORS - PAGE) / PAGE; }
+FN int page_start(int page) { return ANCHORS + page * PAGE; }
+FN int oldest_visible(int position) { return WINDOW ? position + 1 - WINDOW : 0; }
+FN int table_column(int page) { return TABLE + (WINDOW ? page % WINDOW_PAGES : page); }
+FN int exact_row(int position) { return position < ANCHORS ? position : ANCHORS + (position - ANCHORS) % RING; }
+
+FN int first_visible_page(int position) {
+  return min(max(0, oldest_visible(position) - ANCHORS) / PAGE, coded_pages(position));
+}
+
+FN int exact_position(int row, int coded) {
+  return row < ANCHORS ? row : page_start(coded) + ((row - page_start(coded)) & (RING - 1));
+}
+
+FN size_t page_offset(int id, int head) { return (size_t(id) * HEADS + head) * PAGE_WORDS; }
+FN size_t exact_offset(int slot, int head) { return (size_t(slot) * HEADS + head) * 2 * EXACT * DIM; }
+
+// Reductions over the lanes whose numbers differ only in the bits from FROM up to, but not including, TO.
+template <int FROM, int TO> FN float lanes_sum(float x) {
+  UNROLL for (int bit = FROM; bit < TO; bit *= 2) x += from_partner(x, bit);
+  return x;
+}
+
+template <int FROM, int TO> FN float lanes_max(float x) {
+  UNROLL for (int bit = FROM; bit < TO; bit *= 2) x = max(x, from_partner(x, bit));
+  return x;
+}
+
+// Eight numbers that move as one load or store.
+template <typename X> struct alignas(16) Eight { X at[8]; };

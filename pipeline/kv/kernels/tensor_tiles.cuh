@@ -1,0 +1,198 @@
+// A warp attends to one tile of 32 tokens on the tensor cores. The tokens are the rows of each product and the
+// four query heads its columns, two columns a head.
+//
+// Coded tiles multiply in 8-bit integers: one byte permute looks up four levels. The queries and the softmax
+// weights are 16-bit integers, whose high and low bytes take a head's two columns.
+
+struct Queries {
+  alignas(16) T plain[4][DIM];
+#if COMPRESSED
+  alignas(16) signed char rotated[8][DIM];
+  float step[4];
+#endif
+
+  // A warp gives one head, a slice in each lane.
+  FN void set(int head, float (&x)[SLICE], int lane) {
+    UNROLL for (int e = 0; e < SLICE; e++) plain[head][lane * SLICE + e] = T(x[e]);
+#if COMPRESSED
+    float largest = 1e-30f;
+    UNROLL for (int e = 0; e < SLICE; e++) x[e] = flip(x[e], lane * SLICE + e);
+    hadamard(x, lane);
+    UNROLL for (int e = 0; e < SLICE; e++) largest = max(largest, abs(x[e]));
+    const float unit = lanes_max<1, 32>(largest) / (127 * 256);
+    UNROLL for (int e = 0; e < SLICE; e++) {
+      const int whole = __float2int_rn(x[e] / unit), high = (whole + 128) >> 8;
+      rotated[2 * head][lane * SLICE + e] = high;
+      rotated[2 * head + 1][lane * SLICE + e] = whole - high * 256;
+    }
+    step[head] = unit * SCALE * LOG2E * KEY_STEP;
+#endif
+  }
+};
+
+// Each lane has two pairs of 16-bit weights. Gives it, in order, those of tokens 8t to 8t + 7 for head g / 2.
+FN void trade_weights(uint (&pairs)[4], uint first, uint second, int lane) {
+  const int source = lane % 4 * 8 + lane / 8;
+  UNROLL for (int i = 0; i < 4; i++) pairs[i] = from_lane(i % 2 ? second : first, source + i / 2 * 4);
+}
+
+FN uint4 load_if(bool wanted, const T* from) { return wanted ? *(const uint4*)from : make_uint4(0, 0, 0, 0); }
+
+struct ExactReader {
+  static constexpr int RUN = 8;
+  const Queries& queries;
+  int lane;
+
+  FN ExactReader(const Queries& queries, int lane) : queries(queries), lane(lane) {}
+
+  // Hidden tokens are not read: they may be another sequence's leavings, even NaN.
+  FN void attend(Softmax& softmax, const T* keys, const T* values, uint visible) const {
+    const int g = lane / 4, t = lane % 4;
+    float products[2][4] = {};
+    UNROLL for (int d = 0; d < DIM; d += 32) {
+      const uint4 q = *(const uint4*)&queries.plain[g / 2][d + 8 * t];
+      UNROLL for (int m = 0; m < 2; m++) {
+        const int token = 4 * g + 2 * m;
+        const uint4 a = load_if(visible >> token & 1, keys + token * DIM + d + 8 * t);
+        const uint4 b = load_if(visible >> token & 2, keys + (token + 1) * DIM + d + 8 * t);
+        multiply(products[m], {a.x, b.x, a.y, b.y}, q.x, q.y);
+        multiply(products[m], {a.z, b.z, a.w, b.w}, q.z, q.w);
+      }
+    }
+    float scores[4];
+    UNROLL for (int r = 0; r < 4; r++) scores[r] = products[r / 2][r % 2 * 2] * (SCALE * LOG2E);
+    const float worth = softmax.weigh(scores, 0, visible, g);
+    uint weights[4];
+    trade_weights(weights, pair(scores[0], scores[1]), pair(scores[2], scores[3]), lane);
+
+    UNROLL for (int d = 0; d < DIM; d += 64) {
+      uint x[8][4];
+      UNROLL for (int u = 0; u < 8; u++) {
+        const uint4 run = load_if(visible >> (8 * t + u) & 1, values + (8 * t + u) * DIM + d + 8 * g);
+        x[u][0] = run.x, x[u][1] = run.y, x[u][2] = run.z, x[u][3] = run.w;
+      }
+      UNROLL for (int j = 0; j < 4; j++) {
+        float c[4] = {};
+        UNROLL for (int u = 0; u < 8; u += 4) {
+          const uint a[4] = {permute(x[u][j], x[u + 1][j], 0x5410), permute(x[u][j], x[u + 1][j], 0x7632),
+                             permute(x[u + 2][j], x[u + 3][j], 0x5410), permute(x[u + 2][j], x[u + 3][j], 0x7632)};
+          multiply(c, a, weights[u / 2], weights[u / 2 + 1]);
+        }
+        softmax.sum[d / 8 + 2 * j] += c[0] * worth;
+        softmax.sum[d / 8 + 2 * j + 1] += c[2] * worth;
+      }
+    }
+  }
+};
+
+#if COMPRESSED
+
+template <int N> struct alignas(N < 4 ? 4 * N : 16) Words { uint at[N]; };
+
+// A lane's share of one side of a page.
+template <bool KEYS, int BITS> struct Codes {
+  Words<SLICE> planes[BITS];
+  Words<2> scales;
+
+  FN void load(const uint* side, int lane) {
+    UNROLL for (int j = 0; j < BITS; j++) planes[j] = ((const Words<SLICE>*)(side + j * DIM))[lane];
+    scales = ((const Words<2>*)(side + SCALES(BITS)))[lane / 4];
+  }
+
+  FN float scale(int r) const { return as_float(r % 2 ? scales.at[r / 2] & 0xffff0000u : scales.at[r / 2] << 16); }
+
+  FN uint selector(int index) const {
+    uint words[BITS];
+    UNROLL for (int j = 0; j < BITS; j++) words[j] = planes[j].at[index / 4];
+    return unfold<BITS>(words, index % 4);
+  }
+
+  // Four levels as signed bytes. A permute reaches eight, so at 4 bits the table is kept as magnitudes, of which
+  // each half looks up zero for the other half's codes.
+  FN static uint look_up(uint selector) {
+    constexpr uint table[4] = KEY_BYTES, value_table[4] = VALUE_BYTES;
+    const uint lower = KEYS ? permute(table[0], table[1], selector) : permute(value_table[0], value_table[1], selector);
+    if (BITS < 4) return lower;
+    const uint upper = KEYS ? permute(table[2], table[3], selector ^ 0x8888)
+                            : permute(value_table[2], value_table[3], selector ^ 0x8888);
+    return (0x80808080u + upper - lower) ^ 0x80808080u;
+  }
+
+  // Rows g and g + 8 of a product, from one selector each.
+  FN void fragment(uint (&a)[4], int first, int second) const {
+    const uint x = selector(first), y = selector(second);
+    a[0] = look_up(x), a[1] = look_up(y), a[2] = look_up(x >> 16), a[3] = look_up(y >> 16);
+  }
+};
+
+struct PageReader {
+  static constexpr int RUN = EIGHTH;
+  Words<2 * SLICE> rotated;
+  float plain[EIGHTH], step;
+  int lane;
+
+  FN PageReader(const Queries& queries, int lane) : lane(lane) {
+    const int g = lane / 4, t = lane % 4;
+    rotated = *(const Words<2 * SLICE>*)&queries.rotated[g][t * QUARTER];
+    UNROLL for (int e = 0; e < EIGHTH; e++) plain[e] = float(queries.plain[t][g * EIGHTH + e]) * (SCALE * LOG2E);
+    step = queries.step[t];
+  }
+
+  FN void attend(Softmax& softmax, const uint* page, uint visible) const {
+    const int g = lane / 4;
+    Codes<true, KEY_BITS> keys;
+    Codes<false, VALUE_BITS> values;
+    const Words<EIGHTH / 2> mean = ((const Words<EIGHTH / 2>*)(page + KEY_MEAN))[g];
+    keys.load(page, lane);
+    values.load(page + KEY_WORDS, lane);
+
+    float shift = 0, scores[4], largest = 1e-30f;
+    UNROLL for (int e = 0; e < EIGHTH; e++) shift += plain[e] * __half2float(__ushort_as_half(mean.at[e / 2] >> e % 2 * 16));
+    uint a[4];
+    UNROLL for (int r = 0; r < 4; r += 2) {
+      int c[4] = {};
+      UNROLL for (int s = 0; s < SLICE; s++) {
+        keys.fragment(a, r * SLICE + s, (r + 1) * SLICE + s);
+        multiply_signed(c, a, rotated.at[2 * s], rotated.at[2 * s + 1]);
+      }
+      scores[r] = float(c[0] * 256 + c[1]) * keys.scale(r) * step;
+      scores[r + 1] = float(c[2] * 256 + c[3]) * keys.scale(r + 1) * step;
+    }
+    UNROLL for (int r = 0; r < 4; r++) largest = max(largest, values.scale(r));
+    largest = lanes_max<4, 32>(largest);
+    const float worth = softmax.weigh(scores, lanes_sum<4, 32>(shift), visible, g) * largest * (VALUE_STEP / 65500);
+
+    // Adding 2^23 leaves a weight's nearest integer in the low bits of the float.
+    const float gain = __fdividef(65500, largest);
+    uint fixed[4], weights[4];
+    UNROLL for (int r = 0; r < 4; r++) fixed[r] = as_bits(scores[r] * values.scale(r) * gain + 8388608.f);
+    trade_weights(weights, permute(fixed[0], fixed[1], 0x5410), permute(fixed[2], fixed[3], 0x5410), lane);
+    const uint bytes = g % 2 ? 0x6420 : 0x7531;
+    const uint b0 = permute(weights[0], weights[1], bytes), b1 = permute(weights[2], weights[3], bytes);
+    UNROLL for (int e = 0; e < EIGHTH; e += 2) {
+      int c[4] = {};
+      values.fragment(a, e, e + 1);
+      multiply_unsigned(c, a, b0, b1);
+      softmax.sum[e] += float(c[0] * 256 + c[1]) * worth;
+      softmax.sum[e + 1] += float(c[2] * 256 + c[3]) * worth;
+    }
+  }
+};
+
+#else
+
+struct PageReader : ExactReader {
+  using ExactReader::ExactReader;
+
+  FN void attend(Softmax& softmax, const uint* page, uint visible) const {
+    ExactReader::attend(softmax, (const T*)page, (const T*)(page + KEY_WORDS), visible);
+  }
+};
+
+#endif
+
+FN void expect_page(const uint* page, int lane) {
+  UNROLL for (int word = 0; word < PAGE_WORDS; word += 32 * 32) {
+    if (COMPRESSED && word + lane * 32 < PAGE_WORDS) prefetch(page + word + lane * 32);
+  }
+}

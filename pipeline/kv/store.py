@@ -1,0 +1,47 @@
+"""The memory of one attention layer: a pool of coded pages, and a block of exact tokens for each slot."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from pipeline.kv.format import Format
+from pipeline.kv.layout import EXACT
+
+SLOT, LENGTH, TABLE = 0, 1, 2
+"""The columns of a `lanes` array, which tells a back end about a batch: each sequence's slot, the number of
+tokens it holds, and from TABLE on its pages in order."""
+
+
+def make_lanes(slots: Sequence[int], lengths: Sequence[int], tables: Sequence[Sequence[int]]) -> np.ndarray:
+    """(B, TABLE + longest table) int32, with zeros after each table."""
+    lanes = np.zeros((len(slots), TABLE + max(1, *map(len, tables))), np.int32)
+    lanes[:, SLOT], lanes[:, LENGTH] = slots, lengths
+    for lane, table in zip(lanes, tables, strict=True):
+        lane[TABLE : TABLE + len(table)] = table
+    return lanes
+
+
+class Store:
+    def __init__(self, form: Format, pages: int = 1, slots: int = 1) -> None:
+        self.format = form
+        self.pages = mx.zeros((pages, form.heads, form.words), mx.uint32)
+        self.exact = mx.zeros((slots, form.heads, 2, EXACT, form.dim), form.exact_dtype)
+        """Keys at [:, :, 0] and values at [:, :, 1]."""
+        mx.eval(self.pages, self.exact)
+
+    @property
+    def nbytes(self) -> int:
+        return self.pages.nbytes + self.exact.nbytes
+
+    def grow(self, pages: int, slots: int) -> None:
+        """Hold at least this much, keeping the contents. Every earlier write must have been scheduled."""
+        self.pages, self.exact = _lengthened(self.pages, pages), _lengthened(self.exact, slots)
+
+
+def _lengthened(pool: mx.array, length: int) -> mx.array:
+    if length <= len(pool):
+        return pool
+    longer = mx.pad(pool, [(0, length - len(pool))] + [(0, 0)] * (pool.ndim - 1))
+    mx.eval(longer)
+    return longer
