@@ -13,7 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import JobError, one_line
+from pipeline.errors import JobError
+from pipeline.prompts.loading import import_transformers, load_processor, load_tokenizer
 from pipeline.prompts.thinking import KNOWN_MARKS, Marks
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
@@ -136,26 +137,12 @@ class Checkpoint:
         """Hugging Face's tokenizer. For a vision model it is the processor's, which may have added tokens."""
         if self.vision:
             return getattr(self.processor, "tokenizer", self.processor)
-        try:
-            return _transformers().AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        except Exception as error:  # Its parsers raise plain Exception.
-            raise self._unloadable("tokenizer", error) from error
+        return load_tokenizer(self.folder, self.name)
 
     @cached_property
     def processor(self) -> Any:
         """A vision model's processor, as `mlx_vlm.load` builds it."""
-        _transformers()
-        from mlx_vlm.utils import load_image_processor, load_processor
-
-        try:
-            # This imports the model's package, which puts mlx-vlm's processor in the place of transformers'.
-            image_processor = load_image_processor(self.folder, trust_remote_code=False)
-            processor = load_processor(self.folder, add_detokenizer=False, trust_remote_code=False)
-        except Exception as error:
-            raise self._unloadable("processor", error) from error
-        if image_processor is not None:
-            processor.image_processor = image_processor
-        return processor
+        return load_processor(self.folder, self.name)
 
     @cached_property
     def chat_template(self) -> str | None:
@@ -177,22 +164,9 @@ class Checkpoint:
         for key in keys:
             if value := self.text_config.get(key):
                 return int(value)
-        classes, kind = _transformers().CONFIG_MAPPING, self.text_config["model_type"]
+        classes, kind = import_transformers().CONFIG_MAPPING, self.text_config["model_type"]
         defaults = classes[kind]().get_text_config() if kind in classes else None
         return next((value for key in keys if (value := getattr(defaults, key, None))), None)
-
-    def _unloadable(self, part: str, error: Exception) -> JobError:
-        if "trust_remote_code" in str(error):
-            return JobError(f"the {part} of {self.name} needs the checkpoint's own code, which is never run")
-        return JobError(f"cannot load the {part} of {self.name}: {one_line(error)}")
-
-
-def _transformers() -> Any:
-    # Otherwise the import says that models will not work without PyTorch, which is not so here.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    import transformers
-
-    return transformers
 
 
 def _read_json(path: Path) -> dict[str, Any]:

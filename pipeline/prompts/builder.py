@@ -1,0 +1,208 @@
+"""From a Request to the Prompt that the model takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline.errors import JobError, RowError
+from pipeline.prompts.chat import ChatTemplate
+from pipeline.prompts.control import GUARD, ControlTokens
+from pipeline.prompts.length import refuse_giant, too_long
+from pipeline.records import Prompt, Request
+from pipeline.sampling.grammar import check_schema
+
+if TYPE_CHECKING:
+    from pipeline.config import ImagesConfig, PromptConfig
+    from pipeline.models.checkpoint import Checkpoint
+    from pipeline.prompts.vision import Vision
+
+
+@dataclass(slots=True)
+class _Draft:
+    text: str
+    add_special_tokens: bool
+    tokens: list[int] | None = None
+    media: dict[str, Any] = field(default_factory=dict)
+    media_digest: int = 0
+
+
+class PromptBuilder:
+    """Making one loads the tokenizer and may raise JobError. After that any thread may call `build`."""
+
+    def __init__(self, checkpoint: Checkpoint, prompt: PromptConfig, images: ImagesConfig) -> None:
+        if prompt.thinking is not None and not prompt.chat:
+            raise JobError(
+                "prompt.thinking acts through the chat template, which prompt.chat=false turns off"
+            )
+        self._name = checkpoint.name
+        self._context_length, self._vocab_size = checkpoint.context_length, checkpoint.vocab_size
+        self._image_token = checkpoint.image_token
+        self._backend = checkpoint.tokenizer.backend_tokenizer
+        self._start = checkpoint.tokenizer.bos_token
+        self._chat = ChatTemplate(checkpoint, prompt.thinking) if prompt.chat else None
+        self._vision: Vision | None = None
+        if checkpoint.vision:
+            from pipeline.prompts import vision
+
+            self._vision = vision.Vision(checkpoint, images.max_side, images.remote)
+        placeholders = self._vision.words if self._vision else ()
+        self._control = ControlTokens(checkpoint.tokenizer, checkpoint.chat_template or "", placeholders)
+
+    def build(self, requests: list[Request]) -> list[Prompt | RowError]:
+        """Each request's prompt or error. Lowers each `sampling.max_tokens` to what the context has left.
+
+        Images that have no part in the messages go where mlx-vlm puts them for this model.
+        """
+        drafts: list[_Draft | RowError] = []
+        for request in requests:
+            try:
+                drafts.append(self._draft(request))
+            except RowError as error:
+                drafts.append(_bare(error))
+        self._encode([draft for draft in drafts if isinstance(draft, _Draft) and draft.tokens is None])
+        prompts: list[Prompt | RowError] = []
+        for request, draft in zip(requests, drafts, strict=True):
+            try:
+                prompts.append(self._finish(request, draft) if isinstance(draft, _Draft) else draft)
+            except RowError as error:
+                prompts.append(_bare(error))
+        return prompts
+
+    def _draft(self, request: Request) -> _Draft:
+        self._check(request)
+        vision = self._vision
+        if self._chat is None:
+            text, add_special_tokens = self._raw(request), True
+        else:
+            turns = [turn | {"content": self._escaped(turn["content"])} for turn in request.messages]
+            text = self._chat.render(vision.arrange(turns, len(request.images)) if vision else turns)
+            # For mlx-lm the template alone says what opens a chat; mlx-vlm lets most tokenizers add to it.
+            add_special_tokens = vision is not None and vision.adds_special_tokens
+        draft = _Draft(text, add_special_tokens and not (self._start and text.startswith(self._start)))
+        if vision and request.images:
+            self._add_images(draft, vision, request.images)
+        return draft
+
+    def _check(self, request: Request) -> None:
+        """Everything that can be refused before any costly work."""
+        if request.images and self._vision is None:
+            raise RowError("unsupported", f"the row has an image, and {self._name} is a text model")
+        texts = texts_of(request)
+        if not request.images and not any(text.strip() if self._chat else text for text in texts):
+            raise RowError("invalid_prompt", "the prompt is empty")
+        try:
+            for text in texts:
+                if not text.isascii():
+                    text.encode()
+        except UnicodeEncodeError as error:
+            half = f"\\u{ord(error.object[error.start]):04x}"
+            message = f"the prompt holds {half}, half of a character, at position {error.start:,}"
+            raise RowError("invalid_prompt", message) from error
+        refuse_giant(texts, self._backend, self._context_length)
+        for turn in request.messages:
+            if turn["role"] != "user" and _has_image(turn["content"]):
+                raise RowError("unsupported", f"only user turns can hold images, not {turn['role']} turns")
+
+        for token, _ in request.sampling.logit_bias:
+            if not 0 <= token < self._vocab_size:
+                message = f"logit_bias names token {token}; this model's are 0 to {self._vocab_size - 1}"
+                raise RowError("invalid_sampling", message)
+        if request.sampling.schema is not None:
+            try:
+                check_schema(request.sampling.schema)
+            except ValueError as error:
+                raise RowError("invalid_schema", str(error)) from error
+
+    def _escaped(self, content: str | list[dict[str, str]]) -> str | list[dict[str, str]]:
+        if isinstance(content, str):
+            return self._control.escape(content)
+        # Text parts are joined first, or a control token could be spelt half in one and half in the next.
+        parts = []
+        for kind, run in groupby(content, lambda part: part["type"]):
+            if kind == "text":
+                parts.append(
+                    {"type": kind, "text": self._control.escape("".join(part["text"] for part in run))}
+                )
+            else:
+                parts.extend(run)
+        return parts if _has_image(parts) else "".join(part["text"] for part in parts)
+
+    def _raw(self, request: Request) -> str:
+        if len(request.messages) != 1:
+            raise RowError(
+                "unsupported", "several turns need a chat template, which prompt.chat=false turns off"
+            )
+        text = "".join(texts_of(request))
+        if self._vision:
+            placeholder, images = self._vision.placeholder, len(request.images)
+            if (count := text.count(placeholder)) != images:
+                message = f"with prompt.chat=false the text needs one {placeholder} for each image"
+                raise RowError("invalid_prompt", f"{message}; it has {count} for {images}")
+            if text.endswith(placeholder):
+                raise _ends_in_image()
+        return text
+
+    def _add_images(self, draft: _Draft, vision: Vision, sources: list[str]) -> None:
+        images, draft.media_digest = vision.load(sources)
+        if vision.tiler is None:
+            tokenizer = self._control.tokenizer_for(draft.text)
+            draft.tokens, draft.media = vision.process(
+                draft.text, images, tokenizer, draft.add_special_tokens
+            )
+        elif draft.text.count(vision.placeholder) == len(images):
+            draft.text = vision.tiler.widen(draft.text, images)
+            draft.media = {"pixel_values": vision.tiler.pixel_values(images)}
+        else:
+            raise RowError("chat_template", "the model's chat template leaves this row's images out")
+
+    def _encode(self, drafts: list[_Draft]) -> None:
+        """Fill in the tokens, with one call for all drafts of a kind. The calls release the GIL."""
+        kinds: dict[tuple[bool, bool], list[_Draft]] = {}
+        for draft in drafts:
+            kinds.setdefault((draft.add_special_tokens, GUARD in draft.text), []).append(draft)
+        for (add_special_tokens, _), group in kinds.items():
+            backend = self._control.tokenizer_for(group[0].text).backend_tokenizer
+            texts = [draft.text for draft in group]
+            encodings = backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+            for draft, encoding in zip(group, encodings, strict=True):
+                draft.tokens = encoding.ids
+
+    def _finish(self, request: Request, draft: _Draft) -> Prompt:
+        tokens = draft.tokens
+        if not tokens:
+            raise RowError("invalid_prompt", "the prompt comes to no tokens")
+        room = self._context_length - len(tokens)
+        if room < 1:
+            raise too_long(f"{len(tokens):,}", self._context_length)
+        if tokens[-1] == self._image_token:
+            raise _ends_in_image()
+        if request.sampling.max_tokens > room:
+            request.sampling = replace(request.sampling, max_tokens=room)
+        return Prompt(np.array(tokens, np.int32), draft.media, draft.media_digest)
+
+
+def texts_of(request: Request) -> list[str]:
+    texts = []
+    for turn in request.messages:
+        if isinstance(content := turn["content"], str):
+            texts.append(content)
+        else:
+            texts += [part["text"] for part in content if part["type"] == "text"]
+    return texts
+
+
+def _has_image(content: str | list[dict[str, str]]) -> bool:
+    return not isinstance(content, str) and any(part["type"] == "image" for part in content)
+
+
+def _ends_in_image() -> RowError:
+    return RowError("invalid_prompt", "the prompt ends in an image placeholder; some text must follow it")
+
+
+def _bare(error: RowError) -> RowError:
+    """The error without its traceback, whose frames would keep decoded images alive."""
+    return RowError(error.code, error.message)

@@ -1,0 +1,70 @@
+"""Decoding an image into what a viewer shows: upright, opaque, 8-bit RGB."""
+
+import warnings
+from io import BytesIO
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from pillow_heif import register_heif_opener
+
+from pipeline.errors import RowError, one_line
+
+MAX_PIXELS = 200_000_000
+# Pillow knows more, among them EPS, which it opens by running Ghostscript.
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP", "JPEG2000", "PPM", "ICO")
+
+register_heif_opener()
+# Pillow's own limit is below a 200-megapixel phone's photos. It only warns up to twice its limit.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def decode(data: bytes, name: str) -> Image.Image:
+    """The first frame, in RGB. Raises RowError, naming the image as `name`."""
+    try:
+        image = Image.open(BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
+    except Image.DecompressionBombError as error:
+        raise RowError("bad_image", f"image {name} is past the limit of {MAX_PIXELS:,} pixels") from error
+    except UnidentifiedImageError as error:
+        message = f"{name} is not an image in a known format ({', '.join(FORMATS)}), or its start is damaged"
+        raise RowError("bad_image", message) from error
+    except Exception as error:  # On a damaged file, decoders raise anything from EOFError to SyntaxError.
+        raise RowError("bad_image", f"cannot decode image {name}: {one_line(error)}") from error
+
+
+def shrink(image: Image.Image, max_side: int) -> Image.Image:
+    scale = max_side / max(image.size)
+    if scale >= 1:
+        return image
+    size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
+    return image.resize(size, Image.Resampling.BICUBIC)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        image = _to_8_bits(image)
+    elif image.mode in ("I", "F"):
+        raise ValueError(
+            "its samples are signed or have 32 bits, with no set black and white; use 8 or 16 bits"
+        )
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        inks, screen = ImageCms.ImageCmsProfile(BytesIO(profile)), ImageCms.createProfile("sRGB")
+        return ImageCms.buildTransform(inks, screen, "CMYK", "RGB").apply(image)
+    if image.has_transparency_data:
+        layer = image.convert("RGBA")
+        image = Image.new("RGB", layer.size, "white")
+        image.paste(layer, mask=layer)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips 16-bit grey where it should scale."""
+    levels = np.round(np.arange(65536) / 257).astype(np.uint8)
+    if (clear := image.info.get("transparency")) is not None:
+        levels[clear] = 255
+    return Image.fromarray(levels[np.asarray(image)])

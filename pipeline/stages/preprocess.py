@@ -1,0 +1,128 @@
+"""The stage that turns rows into prompts, on threads, while the device works on the rows before them."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from pipeline.errors import JobError, RowError
+from pipeline.inputs.requests import parse_request
+from pipeline.prompts.builder import PromptBuilder, texts_of
+from pipeline.records import Request, Row
+
+if TYPE_CHECKING:
+    from pipeline.job import Job
+
+_CHUNK_ROWS = 128
+_CHUNK_CHARACTERS = 1 << 17
+_TEXT_CHUNKS_AHEAD = (
+    4  # Templates hold the GIL, and the tokenizer has threads of its own, so more gain nothing.
+)
+_FIRST_IMAGE_BYTES = 64 << 20  # What an image is taken to need until one has been seen.
+_MAX_WORKERS = 32
+
+
+@dataclass(slots=True)
+class _Chunk:
+    """One thread's task: a run of rows, of which only the last can have images."""
+
+    rows: list[Row] = field(default_factory=list)
+    characters: int = 0
+    images: int = 0
+
+
+class Preprocess:
+    """Sets `request` and `prompt`, or `error`, on each row. Rows keep their order.
+
+    `workers` is the number of threads, by default one for each core. `ahead_mb` bounds the pixels that are
+    prepared ahead of the next stage, by default 128 for each worker.
+    """
+
+    def __init__(self, workers: int | None = None, ahead_mb: int | None = None) -> None:
+        for name, value in (("workers", workers), ("ahead_mb", ahead_mb)):
+            if value is not None and (not isinstance(value, int) or value < 1):
+                raise JobError(f"the preprocess stage's {name} must be a whole number from 1, not {value!r}")
+        self._workers = workers or min(_cores(), _MAX_WORKERS)
+        self._ahead_bytes = (ahead_mb or 128 * self._workers) << 20
+
+    def __call__(self, rows: Iterator[Row], job: Job) -> Iterator[Row]:
+        first = next(rows, None)
+        if first is None:
+            return  # A finished run is resumed without loading a tokenizer.
+        builder = PromptBuilder(job.checkpoint, job.config.prompt, job.config.images)
+        ahead: deque[tuple[_Chunk, Future[int]]] = deque()
+        image_bytes = 0  # The most that one image has come to.
+        pool = ThreadPoolExecutor(self._workers, "preprocess")
+        try:
+            for chunk in _chunks(chain([first], rows), job):
+                while ahead and self._is_full([chunk, *(held for held, _ in ahead)], image_bytes):
+                    done, future = ahead.popleft()
+                    image_bytes = max(image_bytes, future.result())
+                    yield from done.rows
+                ahead.append((chunk, pool.submit(_prepare, chunk, builder)))
+            while ahead:
+                done, future = ahead.popleft()
+                future.result()
+                yield from done.rows
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _is_full(self, chunks: list[_Chunk], image_bytes: int) -> bool:
+        images = sum(chunk.images for chunk in chunks)
+        return (
+            images * (image_bytes or _FIRST_IMAGE_BYTES) > self._ahead_bytes
+            or sum(not chunk.images for chunk in chunks) > _TEXT_CHUNKS_AHEAD
+            or len(chunks) > _TEXT_CHUNKS_AHEAD + 2 * self._workers
+        )
+
+
+def _chunks(rows: Iterator[Row], job: Job) -> Iterator[_Chunk]:
+    chunk = _Chunk()
+    for row in rows:
+        chunk.rows.append(row)
+        if row.error is None:
+            try:
+                row.request = _request(row, job)
+            except RowError as error:
+                row.error = error
+            else:
+                chunk.characters += sum(map(len, texts_of(row.request)))
+                chunk.images = len(row.request.images)
+        if chunk.images or len(chunk.rows) == _CHUNK_ROWS or chunk.characters >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk = _Chunk()
+    if chunk.rows:
+        yield chunk
+
+
+def _request(row: Row, job: Job) -> Request:
+    request = parse_request(row, job)
+    if request.images and not row.batch and (row.input.get("image") or row.input.get("images")):
+        # The row gave these images no place in its text, so they take the model's usual one.
+        for turn in request.messages:
+            if not isinstance(turn["content"], str):
+                turn["content"] = [part for part in turn["content"] if part["type"] != "image"]
+    return request
+
+
+def _prepare(chunk: _Chunk, builder: PromptBuilder) -> int:
+    """Fill in the chunk's rows, and return the bytes that each of its images came to."""
+    rows = [(row, row.request) for row in chunk.rows if row.error is None and row.request is not None]
+    requests = [request for _, request in rows]
+    media_bytes = 0
+    for (row, _), outcome in zip(rows, builder.build(requests), strict=True):
+        if isinstance(outcome, RowError):
+            row.error = outcome
+        else:
+            row.prompt = outcome
+            media_bytes += sum(getattr(value, "nbytes", 0) for value in outcome.media.values())
+    return media_bytes // max(chunk.images, 1)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
