@@ -1,5 +1,5 @@
 defaults:
-  - schema
+  - pipeline_schema
   - _self_
   - model: smollm2_360m
   - cache: full
@@ -16,6 +16,7 @@ prompt:
   file: null        # the same, read from a file
   system: null      # a system prompt, for rows that have none of their own
   chat: true        # false sends the text as it is, control tokens included
+  thinking: null    # true or false turns a reasoning model's thinking on or off; null leaves it to the model
 
 images:
   max_side: null    # the longest edge that the model is given; null leaves it to the model

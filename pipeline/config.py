@@ -2,9 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from pipeline.errors import JobError
+
+_PACKAGE = Path(__file__).absolute().parent
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+"""Inside the package in a wheel, and beside it in a checkout."""
 
 
 @dataclass
@@ -26,6 +31,7 @@ class PromptConfig:
     file: str | None = None
     system: str | None = None
     chat: bool = True
+    thinking: bool | None = None
 
 
 @dataclass

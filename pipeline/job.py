@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.config import Config
 from pipeline.errors import JobError
 from pipeline.inputs.template import Template
+from pipeline.kv.widths import widths
 from pipeline.sampling.options import Sampling
 from pipeline.stats import Stats
 
@@ -20,11 +22,15 @@ if TYPE_CHECKING:
 
 
 class Job:
-    """Building one checks the options and reads the files that they name. The costly parts load on first use."""
+    """Building one checks the options and reads the files they name. The costly parts load on first use."""
 
     def __init__(self, config: Config) -> None:
         config.validate()
         self.config = config
+        try:
+            self.widths = widths(**asdict(config.cache))
+        except ValueError as error:
+            raise JobError(str(error)) from error
         self.stats = Stats()
         self.sampling = _sampling(config.sampling)
         self.template = _template(config)
@@ -52,17 +58,16 @@ class Job:
 
 
 def _sampling(options: dict[str, Any]) -> Sampling:
-    options = {name: value for name, value in options.items() if value is not None}
-    if "schema" in options:
+    if options.get("schema") is not None:
         path = str(options["schema"])
         try:
-            options["schema"] = json.loads(_read("sampling.schema", path))
+            options = options | {"schema": json.loads(_read("sampling.schema", path))}
         except (ValueError, RecursionError) as error:
             raise JobError(f"sampling.schema: {path} is not JSON: {error}") from error
     try:
         return Sampling().updated(options)
     except ValueError as error:
-        raise JobError(f"sampling: {error}") from error
+        raise JobError(str(error)) from error
 
 
 def _template(config: Config) -> Template | None:

@@ -18,7 +18,7 @@ class Request:
     """What a row asks for, whichever of the input forms it was written in."""
 
     messages: list[dict[str, Any]]
-    """Chat turns. `content` is a string, or a list of `{"type": "text", "text": ...}` and `{"type": "image"}`."""
+    """Turns. `content` is a string, or parts: `{"type": "text", "text": ...}` and `{"type": "image"}`."""
     images: list[str]
     """An absolute path, data URI or URL for each image part, in order."""
     sampling: Sampling

@@ -68,9 +68,7 @@ def _logprobs(wanted: Any, top: Any) -> dict[str, Any]:
         raise RowError("invalid_row", "body.logprobs must be true or false; top_logprobs takes the number")
     if top and not wanted:
         raise RowError("invalid_row", "body.top_logprobs needs body.logprobs to be true")
-    if wanted:
-        return {"logprobs": 0 if top is None else top}
-    return {} if wanted is None else {"logprobs": None}
+    return {} if wanted is None else {"logprobs": top or wanted}
 
 
 def _schema(response_format: Any) -> dict[str, Any] | None:

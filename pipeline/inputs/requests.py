@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_intdigest
@@ -39,6 +40,8 @@ def parse_request(row: Row, job: Job) -> Request:
         sampling = job.sampling.updated(options) if options else job.sampling
     except ValueError as error:
         raise RowError("invalid_sampling", str(error)) from error
+    if options.get("schema", ...) is None:  # A Batch line that asks for plain text.
+        sampling = replace(sampling, schema=None)
     origin = f"{sampling.seed}" if "seed" in options else f"{sampling.seed}:{row.id}"
     seed = xxh3_64_intdigest(origin.encode(errors="replace"))
     return Request(turns, [_address(image, row) for image in images], sampling, seed)

@@ -14,4 +14,4 @@ class Stage(Protocol):
     """Hydra builds a stage from its `_target_` and the options beside it."""
 
     def __call__(self, rows: Iterator[Row], job: Job) -> Iterator[Row]:
-        """Yield each row once, in any order. Pull `rows` on the calling thread: MLX streams are per thread."""
+        """Yield each row once, in any order. Pull `rows` on this thread: MLX streams are per thread."""

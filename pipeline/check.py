@@ -1,0 +1,67 @@
+"""`check=true`: every fault in the input, and what the job would need, without loading weights."""
+
+import heapq
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+from pipeline.job import Job
+from pipeline.records import Row
+from pipeline.report import gigabytes, printable
+
+ROWS_AT_ONCE = 64
+"""The batch that the estimate is for under `batch_size=auto`, where a run takes as many rows as fit."""
+
+
+def check_rows(rows: Iterator[Row], job: Job) -> dict[str, Any]:
+    """Print each failed row of a preprocessed stream and then the totals, and return the totals."""
+    counts = job.stats.rows
+    batch = ROWS_AT_ONCE if job.config.batch_size == "auto" else job.config.batch_size
+    prompt = completion = 0
+    longest: list[int] = []  # A heap of the `batch` greatest lengths that a sample can reach.
+    for row in rows:
+        counts.total += 1
+        if row.error is not None:
+            counts.failed += 1
+            tqdm.write(printable(f"{row.source}:{row.line}: {row.error.code}: {row.error}"))
+            continue
+        assert row.request is not None and row.prompt is not None
+        counts.ok += 1
+        length, sampling = len(row.prompt.tokens), row.request.sampling
+        prompt += length
+        completion += sampling.n * sampling.max_tokens
+        for _ in range(min(sampling.n, batch)):
+            (heapq.heappush if len(longest) < batch else heapq.heappushpop)(
+                longest, length + sampling.max_tokens
+            )
+
+    memory = _memory(job, longest)
+    tqdm.write(f"{counts.ok:,} of {counts.total:,} rows can run.")
+    tqdm.write(f"Tokens: {prompt:,} in, at most {completion:,} out.")
+    tqdm.write(
+        f"Memory: {gigabytes(memory['weight_bytes'])} of weight files, and a cache of "
+        f"{gigabytes(memory['kv_bytes_longest_row'])} for the longest row or "
+        f"{gigabytes(memory['kv_bytes'])} for the {len(longest):,} longest at once."
+    )
+    least = memory["weight_bytes"] + memory["kv_bytes_longest_row"]
+    if job.config.memory_gb is not None and least > job.config.memory_gb * 1e9:
+        tqdm.write(
+            f"The longest row needs {gigabytes(least)} or more, above memory_gb={job.config.memory_gb:g}."
+        )
+    return {
+        "rows": {"total": counts.total, "ok": counts.ok, "failed": counts.failed},
+        "tokens": {"prompt": prompt, "completion_at_most": completion},
+        "memory": memory,
+    }
+
+
+def _memory(job: Job, lengths: list[int]) -> dict[str, int]:
+    from pipeline.engine.estimate import cache_bytes
+
+    sizes = [cache_bytes(job.checkpoint, job.config.cache, length) for length in lengths]
+    return {
+        "weight_bytes": job.checkpoint.weight_bytes,
+        "kv_bytes_longest_row": max(sizes, default=0),
+        "kv_bytes": sum(sizes),
+    }

@@ -1,0 +1,74 @@
+"""The command. It imports the rest only once there is a job, so that `--help` is quick."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from pipeline.config import CONF
+from pipeline.errors import JobError
+
+EXAMPLES = """\
+Answer a file of prompts, or a folder of images, with an MLX model.
+
+  python -m pipeline cache=turboquant cache.bits=3
+  python -m pipeline input=prompts.jsonl output=runs/a model.path=mlx-community/Llama-3.2-1B-Instruct-4bit
+  python -m pipeline input=photos/ model=smolvlm_256m "prompt.template=Describe this photo."
+  python -m pipeline -m cache=full,turboquant batch_size=8,64
+"""
+ROWS_FAILED, JOB_FAILED, INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit code."""
+    arguments = _parser().parse_intermixed_args(argv)
+    try:
+        if arguments.multirun:
+            from pipeline.sweep import run_sweep
+
+            summaries = list(run_sweep(arguments.overrides, arguments.config_dir).values())
+        else:
+            from pipeline import run
+
+            summaries = [run(arguments.overrides, config_dir=arguments.config_dir)]
+    except JobError as error:
+        print("error:", *str(error).splitlines(), file=sys.stderr)
+        return JOB_FAILED
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    return max(JOB_FAILED if it is None else ROWS_FAILED if it["rows"]["failed"] else 0 for it in summaries)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m pipeline",
+        description=EXAMPLES,
+        epilog=_options().replace("%", "%%"),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="option=value", help="see below")
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="a job for each combination of a,b,c values"
+    )
+    parser.add_argument(
+        "-cd", "--config-dir", metavar="DIR", help="your own model/, cache/ and stages/ presets"
+    )
+    return parser
+
+
+def _options() -> str:
+    """conf/ is the reference, so the help cannot fall behind it."""
+    head, _, options = (CONF / "config.yaml").read_text(encoding="utf-8").partition("\n\n")
+    lines = ["presets, with the default in brackets:"]
+    for group in ("model", "cache", "stages"):
+        names = sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+        shown = [f"[{name}]" if f"{group}: {name}" in head else name for name in names]
+        lines.append(f"  {group}={' '.join(shown)}")
+    lines += [
+        "  model.path takes any hub id or folder.",
+        "  cache.bits (4), cache.key_bits and cache.value_bits set a codec's widths.",
+        "",
+        "other options and their defaults; write a nested one as sampling.max_tokens=100:",
+        *(f"  {line}".rstrip() for line in options.splitlines()),
+    ]
+    return "\n".join(lines)

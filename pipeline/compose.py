@@ -1,0 +1,153 @@
+"""From overrides as users type them to a Config, through Hydra."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep, Override, Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline.config import CONF, Config
+from pipeline.errors import JobError
+from pipeline.sampling.options import Sampling
+
+PROSE = ("prompt.template", "prompt.system")
+PATHS = ("input", "output", "model.path", "prompt.file", "sampling.schema")
+
+ConfigStore.instance().store(name="pipeline_schema", node=Config)
+
+
+def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
+    """`config_dir` holds the user's own presets and stage graphs. Raises JobError."""
+    parsed = [_parse(text, sweep=False) for text in overrides]
+    for override in parsed:
+        _check_name(override.key_or_group)
+        if override.is_sweep_override():
+            raise JobError(f"{override.input_line} gives several values; add -m to run a job for each")
+    lines = [str(override.input_line) for override in parsed]
+    if config_dir is not None:
+        if not Path(config_dir).is_dir():
+            raise JobError(f"--config-dir {config_dir} is not a folder")
+        lines.append(f"hydra.searchpath=[{_quoted(f'file://{Path(config_dir).absolute()}')}]")
+    with _hydra():
+        return cast(Config, OmegaConf.to_object(compose("config", lines)))
+
+
+def expand_sweep(overrides: Sequence[str]) -> Iterator[tuple[list[str], list[str]]]:
+    """For each job of a sweep: its overrides, and those of them that vary."""
+    axes = []
+    for text in overrides:
+        override = _parse(text, sweep=True)
+        if not override.is_sweep_override():
+            axes.append([text])
+        elif override.is_discrete_sweep():
+            with _hydra():
+                values = list(override.sweep_string_iterator())
+            axes.append([f"{override.get_key_element()}={value}" for value in values])
+        else:
+            raise JobError(f"{text} does not list its values; a sweep takes a,b,c or range(...)")
+    for job in product(*axes):
+        yield list(job), [text for text, axis in zip(job, axes, strict=True) if len(axis) > 1]
+
+
+def _parse(text: str, sweep: bool) -> Override:
+    """Hydra's reading of an override, but prose, paths and stop strings need no quotes and stay as typed."""
+    key, equals, value = text.partition("=")
+    name = key.lstrip("+")
+    if not equals and not key.startswith("~"):
+        raise JobError(f"{text!r} is not of the form option=value; quote a value that has spaces")
+    override = _try_parse(text)
+    if name in PROSE and value != "null" and not (sweep and _is_quoted_sweep(override)):
+        quoted = override and isinstance(override._value, QuotedString)
+        override = _try_parse(f"{key}={_literal(override.value() if override and quoted else value)}")
+    elif name in PATHS and value != "null":
+        if override is None or not (
+            isinstance(override.value(), str) or (sweep and override.is_sweep_override())
+        ):
+            override = _try_parse(f"{key}={_quoted(value)}")
+    elif name == "sampling.stop" and not (sweep and override and override.is_sweep_override()):
+        try:
+            stop = json.loads(value)  # Hydra has no escapes, and would stop at a backslash and an "n".
+        except ValueError:
+            stop = value if override is None else override.value()
+        if isinstance(stop, str) or (isinstance(stop, list) and all(isinstance(item, str) for item in stop)):
+            override = _try_parse(
+                f"{key}=[{','.join(map(_literal, [stop] if isinstance(stop, str) else stop))}]"
+            )
+    if override is None:
+        raise JobError(
+            f"cannot read {text!r}; put a value with special characters in quotes: \"{key}='...'\""
+        )
+    return override
+
+
+def _try_parse(text: str) -> Override | None:
+    try:
+        return OverridesParser.create().parse_overrides([text])[0]
+    except HydraException:
+        return None
+
+
+def _is_quoted_sweep(override: Override | None) -> bool:
+    """Only quotes tell the commas between a sweep's prompts from the commas in one."""
+    choices = override and override.value()
+    return isinstance(choices, ChoiceSweep) and all(isinstance(item, QuotedString) for item in choices.list)
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _literal(text: Any) -> str:
+    """Quoted for Hydra, with each `${` escaped from OmegaConf."""
+    return _quoted(re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+
+
+def _check_name(name: str) -> None:
+    """Hydra takes any name that has a + before it."""
+    known = {"stages"}
+    for option, value in (asdict(Config()) | {"sampling": asdict(Sampling())}).items():
+        known |= {option, *(f"{option}.{field}" for field in (value if isinstance(value, dict) else ()))}
+    if name not in known and not name.startswith(("stages.", "sampling.logit_bias.")):
+        close = difflib.get_close_matches(name, known, n=1) or sorted(
+            k for k in known if k.endswith(f".{name}")
+        )
+        raise JobError(
+            f"{name} is not an option; " + (f"did you mean {close[0]}?" if close else "see --help")
+        )
+
+
+@contextmanager
+def _hydra() -> Iterator[None]:
+    """Our own Hydra, also inside a caller's Hydra app, with its errors as one line."""
+    outer = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            yield
+    except MissingConfigException as error:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        hint = "; model.path takes a hub id or a folder" if group.startswith("model") else ""
+        if error.options:
+            raise JobError(
+                f"{group} must be one of {', '.join(error.options)}, not {name!r}{hint}"
+            ) from error
+        raise JobError(f"there is no preset {error.missing_cfg_file}{hint}") from error
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+        key, message = getattr(cause, "full_key", None), str(cause).strip().partition("\n")[0]
+        raise JobError(f"{key}: {message}" if key else message) from error
+    finally:
+        GlobalHydra.instance().hydra = outer

@@ -1,0 +1,68 @@
+"""Keeping a large results.jsonl readable by `datasets` when its rows differ in fields.
+
+`datasets` fixes each column's type from the first 10 MiB of a file, and fails on a later row that has a new
+field or another type. But an object whose keys vary within those 10 MiB becomes a column of free JSON, which
+takes anything. So when only later rows differ, one extra null key in the first line makes the file open.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pipeline.folder.lines import encode
+
+HEAD_BYTES = 10 << 20
+MARK = "_fields_vary"
+COLUMNS = ("input", "json", "response")
+_MARK_BYTES = MARK.encode()
+
+
+def late_columns(rows: Iterable[bytes]) -> set[str]:
+    """The columns that have the same keys all through the file's head, and something new after it."""
+    size = 0
+    keys: dict[str, set[str]] = {}
+    shapes: dict[str, set[tuple]] = {name: set() for name in COLUMNS}
+    late = set()
+    for line in (line for row in rows for line in marked(row, set()).splitlines(keepends=True)):
+        record = json.loads(line)
+        for name in [name for name in shapes if isinstance(record.get(name), dict)]:
+            value = record[name]
+            if size >= HEAD_BYTES:
+                if not shapes[name].issuperset(_shape(value, ())):
+                    late.add(name)
+                    del shapes[name]
+            elif keys.setdefault(name, set(value)) == value.keys():
+                shapes[name].update(_shape(value, ()))
+            else:
+                del shapes[name]
+        size += len(line)
+        if not shapes.keys() & keys.keys():
+            break
+    return late
+
+
+def marked(row: bytes, columns: set[str]) -> bytes:
+    """The row's lines, the first with the mark in just these columns."""
+    if not columns and _MARK_BYTES not in row:
+        return row
+    first, _, rest = row.partition(b"\n")
+    record = json.loads(first)
+    for name in COLUMNS:
+        if isinstance(record.get(name), dict):
+            record[name].pop(MARK, None)
+            if name in columns:
+                record[name][MARK] = None
+    return encode(record) + rest
+
+
+def _shape(value: Any, path: tuple) -> Iterator[tuple]:
+    """Each path in the value, and again with its type unless it is null, which fits any type."""
+    yield path
+    if value is not None:
+        yield *path, type(value)
+    if isinstance(value, dict):
+        for key, child in value.items():
+            yield from _shape(child, (*path, key))
+    elif isinstance(value, list):
+        for child in value:
+            yield from _shape(child, (*path, 0))

@@ -1,0 +1,72 @@
+"""Writing that survives being stopped at any moment."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pipeline.errors import JobError
+
+SYNC_SECONDS = 1.0
+
+
+class Log:
+    """A file that grows by whole records, unbuffered, so that a killed process loses none."""
+
+    def __init__(self, path: Path, keep: int) -> None:
+        """Opens `path` and cuts it to its first `keep` bytes."""
+        self.path = path
+        self.size = keep
+        self._synced = time.monotonic()
+        with disk_errors(path):
+            self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+            os.ftruncate(self._fd, keep)
+
+    def append(self, record: bytes) -> int:
+        """Returns the record's offset."""
+        offset, rest = self.size, record
+        with disk_errors(self.path):
+            try:
+                while rest:
+                    rest = rest[os.write(self._fd, rest) :]
+            except BaseException:
+                os.ftruncate(self._fd, offset)
+                raise
+        self.size += len(record)
+        if time.monotonic() - self._synced > SYNC_SECONDS:
+            self.sync()
+        return offset
+
+    def read(self, offset: int, length: int) -> bytes:
+        return os.pread(self._fd, length, offset)
+
+    def sync(self) -> None:
+        with disk_errors(self.path):
+            os.fsync(self._fd)
+        self._synced = time.monotonic()
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+def replace_file(path: Path, chunks: Iterable[bytes]) -> None:
+    """Whenever this stops, `path` is whole: either as it was or as it should be."""
+    draft = path.with_name(f".{path.name}.new")
+    with disk_errors(path):
+        try:
+            with open(draft, "wb") as file:
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def disk_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JobError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,32 @@
+"""Answers that are no error, but that the user will want to look at."""
+
+from pipeline.stats import Rows
+
+CUT_SHORT, EMPTY, REPEATING = 1, 2, 4
+SHORTEST_LOOP_TEXT = 32
+
+
+def flaws(text: str, finish_reason: str) -> int:
+    """The flags above, joined."""
+    found = 0 if text.strip() else EMPTY
+    if finish_reason == "length":
+        found |= CUT_SHORT | (REPEATING if _repeats(text) else 0)
+    return found
+
+
+def count_ok(rows: Rows, found: int) -> None:
+    """Add one answered row, with the flaws found in any of its samples, to `rows`."""
+    rows.ok += 1
+    if found:
+        rows.cut_short += bool(found & CUT_SHORT)
+        rows.empty += bool(found & EMPTY)
+        rows.repeating += bool(found & REPEATING)
+
+
+def _repeats(text: str) -> bool:
+    """Whether the second half of the text is one passage, at least twice over."""
+    tail = text[len(text) // 2 :].rstrip("\ufffd")
+    if len(tail) < SHORTEST_LOOP_TEXT:
+        return False
+    period = tail.find(tail[: (len(tail) + 1) // 2], 1)
+    return period > 0 and tail[period:] == tail[:-period]

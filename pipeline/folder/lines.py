@@ -1,0 +1,146 @@
+"""What a row becomes in results.jsonl or errors.jsonl, and what a resumed run reads back from that.
+
+No line holds a clock or a random value, so a resumed run's files equal an undisturbed run's.
+"""
+
+import json
+from typing import Any, NamedTuple
+
+from pipeline.errors import RowError
+from pipeline.folder.flaws import flaws
+from pipeline.inputs.jsonl import finite_float, nests_too_deep
+from pipeline.records import Answer, Row, TokenLogprob
+
+BATCH_PREFIX = "batch_req_"
+LEAST_LOGPROB = -9999.0
+"""OpenAI's stand-in for minus infinity, which JSON cannot hold."""
+
+_to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+
+
+class Saved(NamedTuple):
+    """What a resumed run needs of one line of results.jsonl."""
+
+    digest: int
+    index_in_row: int
+    lines_in_row: int
+    flaws: int
+
+
+def encode(record: dict[str, Any]) -> bytes:
+    text = _to_json(record)
+    if not text.isascii():
+        # JSON allows these as they are, but `str.splitlines` and some editors break lines at them.
+        text = text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+    return text.encode(errors="replace") + b"\n"
+
+
+def result_lines(row: Row, model: str) -> bytes:
+    if row.batch:
+        return encode(_completion(row, model))
+    return b"".join(encode(_result(row, sample, answer)) for sample, answer in enumerate(row.answers))
+
+
+def error_line(row: Row, error: RowError) -> bytes:
+    if row.batch:
+        own = row.input.get("custom_id") is not None
+        return encode(
+            {
+                "id": f"{BATCH_PREFIX}{row.digest:016x}_{row.position}",
+                "custom_id": str(row.id) if own else None,
+                "response": None,
+                "error": {"code": error.code, "message": f"{row.source.name} line {row.line}: {error}"},
+            }
+        )
+    details = {"code": error.code, "message": error.message}
+    return encode({"id": row.id, "file": str(row.source), "line": row.line, "error": details})
+
+
+def read_saved(line: bytes) -> Saved | None:
+    """None for a line that `result_lines` did not write whole."""
+    found = 0
+    try:
+        record = json.loads(line)
+        if "response" not in record:
+            found = flaws(record["text"], record["finish_reason"])
+            return Saved(_digest(record["digest"]), record["sample"], record["samples"], found)
+        for choice in record["response"]["body"]["choices"]:
+            found |= flaws(choice["message"]["content"], choice["finish_reason"])
+        return Saved(_digest(record["id"].removeprefix(BATCH_PREFIX)), 0, 1, found)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
+
+
+def _digest(text: str) -> int:
+    return int(text, 16) % 2**64
+
+
+def _result(row: Row, sample: int, answer: Answer) -> dict[str, Any]:
+    record = {
+        "id": row.id,
+        "sample": sample,
+        "input": row.input,
+        "text": answer.text,
+        "finish_reason": answer.finish_reason,
+        "usage": {"prompt_tokens": _prompt_tokens(row), "completion_tokens": len(answer.tokens)},
+    }
+    if row.request is not None and row.request.sampling.schema is not None:
+        record |= _parsed(answer)
+    if answer.logprobs is not None:
+        record["logprobs"] = _logprobs(answer.logprobs)
+    return record | {"samples": len(row.answers), "digest": f"{row.digest:016x}"}
+
+
+def _parsed(answer: Answer) -> dict[str, Any]:
+    # The start of a longer answer can parse too, as 12 does of 125.
+    if answer.finish_reason != "stop":
+        return {}
+    try:
+        value = json.loads(answer.text, parse_int=_integer, parse_float=finite_float, parse_constant=int)
+    except (ValueError, RecursionError):
+        return {}
+    return {} if nests_too_deep(value) else {"json": value}
+
+
+def _integer(text: str) -> int | float:
+    """pandas refuses a whole file for one integer past 64 bits. `text` keeps the exact digits."""
+    return number if -(2**63) <= (number := int(text)) < 2**63 else finite_float(text)
+
+
+def _completion(row: Row, model: str) -> dict[str, Any]:
+    digest = f"{row.digest:016x}"
+    prompt, completion = _prompt_tokens(row), sum(len(answer.tokens) for answer in row.answers)
+    choices = [
+        {
+            "index": index,
+            "message": {"role": "assistant", "content": answer.text, "refusal": None},
+            "logprobs": None if answer.logprobs is None else {"content": _logprobs(answer.logprobs)},
+            "finish_reason": answer.finish_reason,
+        }
+        for index, answer in enumerate(row.answers)
+    ]
+    body = {
+        "id": f"chatcmpl-{digest}",
+        "object": "chat.completion",
+        "created": 0,
+        "model": model,
+        "choices": choices,
+        "usage": {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        },
+    }
+    response = {"status_code": 200, "request_id": f"req_{digest}", "body": body}
+    return {"id": BATCH_PREFIX + digest, "custom_id": str(row.id), "response": response, "error": None}
+
+
+def _prompt_tokens(row: Row) -> int:
+    return 0 if row.prompt is None else len(row.prompt.tokens)
+
+
+def _logprobs(tokens: list[TokenLogprob]) -> list[dict[str, Any]]:
+    def entry(token: TokenLogprob) -> dict[str, Any]:
+        return {"token": token.token, "logprob": max(token.logprob, LEAST_LOGPROB), "bytes": token.bytes}
+
+    return [entry(token) | {"top_logprobs": [entry(other) for other in token.top]} for token in tokens]

@@ -1,0 +1,78 @@
+"""A row's id, and the digest that says whether a saved answer still belongs to it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_64_intdigest
+
+from pipeline.errors import RowError
+from pipeline.inputs.requests import image_files
+from pipeline.records import Row
+
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
+
+
+class Ids:
+    """Gives out the ids of one pass over the input. It keeps a short hash of each, never the id itself."""
+
+    def __init__(self) -> None:
+        self._files: list[Path] = []
+        self._first_use: dict[int, int] = {}
+        """The index in `_files` and the line, in one int, since a tuple would double the memory."""
+        self._copies: dict[int, int] = {}
+
+    def assign(self, row: Row, text: str) -> None:
+        """Set `row.id`, and `row.error` if its own is repeated or unfit. `text` is its line."""
+        name = "custom_id" if row.batch else "id"
+        own = row.input.get(name)
+        if isinstance(own, float) and own.is_integer():  # pandas writes 7 as 7.0 in a column that has gaps.
+            own = int(own)
+        if own is None or own == "":
+            row.id = self._derive(row.input or text)
+        elif type(own) not in (str, int):
+            row.id = self._derive(row.input)
+            row.error = RowError("invalid_id", f"{name} must be a string or a whole number, not {own!r:.40}")
+        else:
+            row.id = own
+            if earlier := self._claim(row):
+                row.error = RowError("repeated_id", f"{name} {own!r:.80} was already used, on {earlier}")
+
+    def _claim(self, row: Row) -> str | None:
+        """Where the row's id was used before, if it was."""
+        if not self._files or self._files[-1] is not row.source:
+            self._files.append(row.source)
+        here = (len(self._files) - 1) << 32 | row.line
+        first = self._first_use.setdefault(_key(str(row.id)), here)
+        if first == here:
+            return None
+        file, line = divmod(first, 2**32)
+        return f"line {line}" if self._files[file] is row.source else f"line {line} of {self._files[file]}"
+
+    def _derive(self, content: Any) -> str:
+        """An id from the row's content, so that adding, removing or mending other lines leaves it alone."""
+        name = "row-" + xxh3_64_hexdigest(_sorted_json(content).encode())
+        key = _key(name)
+        copy = self._copies[key] = self._copies.get(key, 0) + 1
+        return name if copy == 1 else f"{name}-{copy}"
+
+
+def digest(row: Row) -> int:
+    """Images count by their bytes, since copying a dataset to another disk changes its files' dates."""
+    state = xxh3_64(json.dumps([row.id, row.input]).encode())
+    for path in image_files(row):
+        state.update(b"\0")
+        if os.path.isfile(path):
+            try:
+                with open(path, "rb") as file:
+                    while chunk := file.read(2**20):
+                        state.update(chunk)
+            except OSError:
+                state.update(b"unreadable")  # Preprocess tells the user why.
+    return state.intdigest()
+
+
+def _key(text: str) -> int:
+    # Python holds an int of 60 bits in 32 bytes, and one of 64 in 48.
+    return xxh3_64_intdigest(text.encode(errors="replace")) >> 4

@@ -1,0 +1,64 @@
+"""What a run tells the user as it ends."""
+
+from __future__ import annotations
+
+import shlex
+from typing import TYPE_CHECKING
+
+from tqdm import tqdm
+
+from pipeline.folder.run_folder import ERRORS, RESULTS, SUPERSEDED, RunFolder
+from pipeline.stats import Stats
+
+if TYPE_CHECKING:
+    from pipeline.job import Job
+
+
+def closing_summary(stats: Stats, folder: RunFolder) -> str:
+    rows, seconds = stats.rows, stats.seconds
+    resumed = f" ({rows.resumed:,} from an earlier run)" if rows.resumed else ""
+    lines = [
+        f"Answered {rows.ok:,} of {rows.total:,} rows{resumed} in {tqdm.format_interval(seconds.total)}."
+    ]
+    if stats.tokens.completion:
+        speed = stats.tokens.completion / (seconds.total - seconds.load)
+        lines.append(
+            f"{stats.tokens.prompt:,} tokens in, {stats.tokens.completion:,} out, {speed:,.0f} tokens/s; "
+            f"peak memory {gigabytes(stats.memory.peak_bytes)}."
+        )
+    flawed = {
+        "cut short by max_tokens": rows.cut_short,
+        "empty": rows.empty,
+        "stuck repeating": rows.repeating,
+    }
+    if any(flawed.values()):
+        lines.append("Worth a look: " + ", ".join(f"{n:,} {what}" for what, n in flawed.items() if n) + ".")
+    if folder.superseded:
+        lines.append(
+            f"{folder.superseded:,} rows changed or left the input; old answers: {folder.path / SUPERSEDED}"
+        )
+    if rows.failed:
+        lines.append(f"{rows.failed:,} failed, such as {printable(folder.first_error or '')}")
+        lines.append(f"Errors:  {folder.path / ERRORS}")
+    lines.append(f"Results: {folder.path / RESULTS}")
+    return "\n".join(lines)
+
+
+def resume_hint(job: Job, folder: RunFolder) -> str:
+    command = (
+        "The same command"
+        if job.config.output
+        else f"The same command with {shlex.quote(f'output={folder.path}')}"
+    )
+    return (
+        f"{job.stats.rows.ok:,} answered rows are safe in {folder.path / RESULTS}. {command} does the rest."
+    )
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.2f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"
+
+
+def printable(text: str) -> str:
+    """One line. A message can quote a row, whose control characters must not drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,0 +1,14 @@
+"""The last stage: each row goes to results.jsonl or errors.jsonl as it arrives."""
+
+from collections.abc import Iterator
+
+from pipeline.job import Job
+from pipeline.records import Row
+
+
+class Write:
+    def __call__(self, rows: Iterator[Row], job: Job) -> Iterator[Row]:
+        for row in rows:
+            if job.folder is not None:
+                job.folder.write(row)
+            yield row

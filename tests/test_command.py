@@ -1,0 +1,200 @@
+"""Options, the command and its exit codes, sweeps, and users' own stages."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from shell_support import Bench, read_jsonl
+
+import pipeline
+from pipeline.cli import main
+from pipeline.compose import compose_config, expand_sweep
+from pipeline.config import CONF
+from pipeline.job import Job
+from pipeline.sampling.options import Sampling
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bench = Bench(tmp_path)
+    bench.write({"prompt": "one"}, {"prompt": "two"})
+    return bench
+
+
+@pytest.mark.parametrize("preset", sorted(CONF.glob("*/*.yaml")), ids=lambda path: path.stem)
+def test_every_preset_makes_a_job(preset):
+    job = Job(compose_config([f"{preset.parent.name}={preset.stem}"]))
+    assert "/" in job.config.model.path
+    assert job.sampling == Sampling()
+
+
+def test_the_yaml_lists_every_sampling_option():
+    assert set(compose_config([]).sampling) == set(Sampling.__dataclass_fields__)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("cache.bitz=3", "cache.bitz is not an option; did you mean cache.bits?"),
+        ("+cache.bitz=3", "cache.bitz is not an option"),
+        ("++sampling.temp=1", "sampling.temp is not an option"),
+        ("top_p=0.5", "did you mean sampling.top_p?"),
+        ("cache=turbo", "full, "),
+        ("model=gpt2", "model.path takes a hub id"),
+        ("model=org/name", "model.path takes a hub id"),
+        ("cache=turboquant cache.bits=9", "cache.bits"),
+        ("cache.bits=three", "cache.bits"),
+        ("cache.bits=2,3", "add -m"),
+        ("batch_size=0", "batch_size"),
+        ("batch_size=true", "batch_size"),
+        ("memory_gb=nan", "memory_gb"),
+        ("images.max_side=0", "images.max_side"),
+        ("sampling.top_p=2", "sampling.top_p"),
+        ("sampling.schema=none.json", "sampling.schema"),
+        ("sampling.schema=in.jsonl", "is not JSON"),
+        ("prompt.file=none.txt", "prompt.file"),
+        ("prompt.template={{", "template"),
+        ("prompt.template=a prompt.file=b", "not both"),
+        ("prompt.system=a prompt.chat=false", "prompt.system"),
+        ("prompt=hello", "prompt"),
+        ("input=none.jsonl", "none.jsonl"),
+        ("output=", "output"),
+        ("output=in.jsonl", "cannot write"),
+        ("prompts.jsonl", "option=value"),
+        ("stages.load._target_=no.Such", "stages.load"),
+        ("+stages.decode.speed=3", "speed"),
+        ("~stages.write", "write"),
+    ],
+)
+def test_a_wrong_option_fails_in_one_line(bench, capsys, options, words):
+    assert main(bench.options(*options.split())) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+    assert not bench.output.exists()
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.text("${}\\'\" ,=a\n:[é", max_size=12))
+@example("Price: ${{ price }}, in ${oc.env:HOME} \\${x}")
+def test_a_prompt_stays_as_typed(text):
+    text = f"Say {text}"
+    config = compose_config([f"prompt.template={text}", f"prompt.system={text}"])
+    assert config.prompt.template == config.prompt.system == text
+
+
+@pytest.mark.parametrize(
+    ("typed", "stop"),
+    [('["\\n", "${x}"]', ("\n", "${x}")), ("[END,Q]", ("END", "Q")), ("END", ("END",)), ("###", ("###",))],
+)
+def test_stop_strings(typed, stop):
+    assert Job(compose_config([f"sampling.stop={typed}"])).sampling.stop == stop
+
+
+def test_quotes_paths_and_mappings():
+    config = compose_config(
+        [
+            "prompt.template='Hi, ${{ x }}.'",
+            "input=día (1)/[ab]*.jsonl",
+            "output=007",
+            "sampling.logit_bias={5:-100}",
+        ]
+    )
+    assert (config.prompt.template, config.input, config.output) == (
+        "Hi, ${{ x }}.",
+        "día (1)/[ab]*.jsonl",
+        "007",
+    )
+    assert Job(config).sampling.logit_bias == ((5, -100),)
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "pipeline", "--help"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "max_tokens" in done.stdout and "turboquant" in done.stdout
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert not imported & {"mlx", "transformers", "hydra", "numpy"}
+
+
+def test_no_back_end_names_the_install_command(bench, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlx.core", None)
+    monkeypatch.setattr(sys, "platform", "linux")
+    with pytest.raises(pipeline.JobError, match=r"pip install 'mlx-batch-pipeline\[cpu\]'"):
+        bench.run()
+
+
+def test_exit_code_is_zero_only_when_no_row_failed(bench, capsys):
+    assert main(bench.options()) == 0
+    assert str(bench.output / "results.jsonl") in capsys.readouterr().err
+    bench.write({"prompt": "one"}, {"prompt": 2})
+    assert main(bench.options()) == 1
+    assert "line 2: prompt must be a string" in capsys.readouterr().err
+
+
+def test_the_example_runs_into_a_dated_folder_and_leaves_nothing_else(bench):
+    before = set(bench.folder.iterdir())
+    summaries = [bench.run("input=null", "output=null") for _ in range(2)]
+    assert set(bench.folder.iterdir()) - before == {bench.folder / "outputs"}
+    assert len(list((bench.folder / "outputs").iterdir())) == 2
+    for summary in summaries:
+        assert summary == json.loads((bench.folder / summary["output"] / "summary.json").read_text())
+        assert summary["rows"]["ok"] == summary["rows"]["total"] > 0
+
+
+def test_a_sweep_gives_each_job_a_folder_and_outlives_a_failed_one(bench):
+    assert main(["-m", *bench.options("sampling.max_tokens=1,2", "batch_size=range(1,3)")]) == 0
+    texts = {path.name: read_jsonl(path / "results.jsonl")[0]["text"] for path in bench.output.iterdir()}
+    assert texts == {f"sampling.max_tokens={n},batch_size={b}": "one"[:n] for n in (1, 2) for b in (1, 2)}
+    assert main(["-m", *bench.options("input=none.jsonl,in.jsonl")]) == 2
+    assert len(read_jsonl(bench.output / "input=in.jsonl" / "results.jsonl")) == 2
+
+
+def test_a_sweep_checks_every_job_first(bench):
+    assert main(["-m", *bench.options("batch_size=1,0")]) == 2
+    assert not bench.output.exists()
+
+
+def test_only_quotes_make_a_sweep_of_prompts():
+    def templates(option):
+        return [compose_config(job).prompt.template for job, _ in expand_sweep([option])]
+
+    assert templates("prompt.template=Hello, world") == ["Hello, world"]
+    assert templates("prompt.template='a, ${{ x }}','b'") == ["a, ${{ x }}", "b"]
+
+
+class Shout:
+    def __init__(self, end="", copies=1):
+        self.end, self.copies = end, copies
+
+    def __call__(self, rows, job):
+        for row in rows:
+            row.answers = [replace(answer, text=answer.text.upper() + self.end) for answer in row.answers]
+            yield from [row] * self.copies
+
+
+def test_a_stage_from_the_command_line_runs_before_write(bench):
+    bench.run(f"+stages.shout={{_target_: {__name__}.Shout, end: '!'}}")
+    assert bench.texts() == ["ONE!", "TWO!"]
+
+
+def test_a_stage_graph_from_the_users_folder(bench):
+    (bench.folder / "mine/stages").mkdir(parents=True)
+    graph = (
+        (CONF / "stages/default.yaml")
+        .read_text()
+        .replace("write:", f"shout: {{_target_: {__name__}.Shout}}\nwrite:")
+    )
+    (bench.folder / "mine/stages/loud.yaml").write_text(graph)
+    assert main(["--config-dir", "mine", *bench.options("stages=loud")]) == 0
+    assert bench.texts() == ["ONE", "TWO"]
+
+
+@pytest.mark.parametrize(("copies", "words"), [(0, "2 rows never reached"), (2, "twice")])
+def test_a_stage_cannot_lose_or_repeat_a_row_unnoticed(bench, copies, words):
+    with pytest.raises(pipeline.JobError, match=words):
+        bench.run(f"+stages.shout={{_target_: {__name__}.Shout, copies: {copies}}}")
