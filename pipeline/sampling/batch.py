@@ -155,14 +155,13 @@ class SamplingBatch:
             uses = int(self._uses[slot])
             tokens = self._tokens[slot, : self._lengths[slot]].tolist()
             cut = self._stops[slot].cut if uses & _STOPS else None
+            text = self._vocabulary.text(tokens, cut)
             if uses & _SCHEMA:
-                stopped = self._masks.is_complete(slot)
+                stopped = self._masks.is_complete(slot, text)
             else:
                 stopped = cut is not None or bool(uses & _END_TOKENS and tokens and self._is_end[tokens[-1]])
             logprobs = self._logprobs.report(slot) if uses & _LOGPROBS else None
-            return Answer(
-                self._vocabulary.text(tokens, cut), "stop" if stopped else "length", tokens, logprobs
-            )
+            return Answer(text, "stop" if stopped else "length", tokens, logprobs)
         finally:
             self.drop(slot)
 

@@ -15,7 +15,7 @@ from pipeline.sampling.noise import race, sequence_key, step_keys
 from pipeline.sampling.options import Sampling
 
 # The chance that every proposal misses, and the likeliest token is taken: float32's own resolution.
-_MISS = 2.0**-24
+_MISS = 2.0**-23
 # A narrower nucleus would need more than 255 proposals, and is cheaper to find by sorting.
 _NARROW = 0.07
 # vLLM's bound for a temperature that counts as 0.
@@ -82,9 +82,8 @@ def _choose(
     drawn = coldness > 0
     if proposals > 1:
         limit = mx.where(top_p < 1, top_p * masses.sum(axis=1, keepdims=True), mx.inf)
-        inside = _in_nucleus(weights, mx.take_along_axis(weights, tokens, axis=1), limit)
-        tokens = mx.take_along_axis(tokens, mx.argmax(inside, axis=1, keepdims=True), axis=1)
-        drawn = drawn & (inside.max(axis=1, keepdims=True) > 0)
+        tokens, found = _first_in_nucleus(weights, tokens, limit)
+        drawn = drawn & found
     return mx.where(drawn, tokens, likeliest).squeeze(1)
 
 
@@ -93,18 +92,25 @@ def _kth_highest(logits: mx.array, k: mx.array, ranked: int) -> mx.array:
     return mx.take_along_axis(ascending, (ascending.shape[1] - mx.maximum(k, 1)).astype(mx.int32), axis=1)
 
 
-def _in_nucleus(weights: mx.array, proposed: mx.array, limit: mx.array) -> mx.array:
-    """1.0 for each `proposed` weight (B, 2**n - 1) such that the heavier tokens sum to less than `limit`."""
+def _first_in_nucleus(weights: mx.array, tokens: mx.array, limit: mx.array) -> tuple[mx.array, mx.array]:
+    """The first of `tokens` (B, 2**n - 1) whose heavier tokens sum to under `limit`, and whether one does."""
+    proposed = mx.take_along_axis(weights, tokens, axis=1)
     ascending = mx.sort(proposed, axis=1)
-    outside = mx.zeros(limit.shape, mx.int32)
-    floor = mx.array(mx.inf)
-    stride = proposed.shape[1] + 1
+    last = tokens.shape[1] - 1
+
+    def is_inside(pivot: mx.array) -> mx.array:
+        return mx.where(weights > pivot, weights, 0.0).sum(axis=1, keepdims=True) < limit
+
+    place, stride = mx.array(last // 2), (last + 2) // 2
+    pivot = ascending[:, last // 2, None]
     while stride := stride // 2:
-        pivot = mx.take_along_axis(ascending, outside + (stride - 1), axis=1)
-        inside = mx.where(weights > pivot, weights, 0.0).sum(axis=1, keepdims=True) < limit
-        floor = mx.where(inside, pivot, floor)
-        outside = mx.where(inside, outside, outside + stride)
-    return (proposed >= floor).astype(mx.float32)
+        place = mx.where(is_inside(pivot), place - stride, place + stride)
+        pivot = mx.take_along_axis(ascending, place, axis=1)
+    # The last pivot is the lightest proposal inside, or else the heaviest outside.
+    inside = is_inside(pivot)
+    accepted = mx.where(inside, proposed >= pivot, proposed > pivot).astype(mx.float32)
+    first = mx.take_along_axis(tokens, mx.argmax(accepted, axis=1, keepdims=True), axis=1)
+    return first, inside | (place < last)
 
 
 def _nucleus_floor(weights: mx.array, top_p: mx.array) -> mx.array:

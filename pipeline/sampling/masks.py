@@ -4,6 +4,8 @@ A worker thread waits for a draw, advances the matchers and uploads their next m
 thread launches the next forward pass. MLX and llguidance both release the GIL for their part.
 """
 
+import json
+from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,6 +25,7 @@ from pipeline.sampling.grammar import schema_grammar
 
 @dataclass(slots=True)
 class _Constraint:
+    schema: str
     matcher: LLMatcher
     masks: mx.array
     """(rows, words) uint32, a bit a token, shared by the sequences that advanced together."""
@@ -53,16 +56,20 @@ class SchemaMasks:
         except ValueError as error:
             raise RowError("schema_failed", str(error)) from error
         _raise_if_failed(start.matcher)
-        self._constraints[slot] = _Constraint(start.matcher.deep_copy(), start.masks, start.row)
+        self._constraints[slot] = _Constraint(schema, start.matcher.deep_copy(), start.masks, start.row)
 
     def leave(self, slot: int) -> None:
         del self._constraints[slot]
 
-    def is_complete(self, slot: int) -> bool:
-        """Whether the answer is a whole, valid value. Raises RowError if its matcher gave up."""
-        matcher = self._constraints[slot].matcher
-        _raise_if_failed(matcher)
-        return matcher.is_stopped() and matcher.is_accepting()
+    def is_complete(self, slot: int, text: str) -> bool:
+        """Whether the answer is a whole, valid value. Raises RowError if it broke the schema."""
+        constraint = self._constraints[slot]
+        _raise_if_failed(constraint.matcher)
+        complete = constraint.matcher.is_stopped() and constraint.matcher.is_accepting()
+        # A grammar counts a key each time it is written, and a parser only once.
+        if complete and '"minProperties"' in constraint.schema:
+            json.loads(text, object_pairs_hook=_raise_if_repeated, parse_int=str)
+        return complete
 
     def apply(self, logits: mx.array, lanes: np.ndarray, slots: np.ndarray) -> mx.array:
         """Forbid tokens in these lanes of logits (B, whole blocks), which hold these constrained slots."""
@@ -106,7 +113,7 @@ class SchemaMasks:
     def _compile(self, schema: str) -> _Constraint:
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, schema_grammar(schema), log_level=0, limits=limits)
-        return _Constraint(matcher, self._next_masks([matcher]), 0)
+        return _Constraint(schema, matcher, self._next_masks([matcher]), 0)
 
     def _next_masks(self, matchers: list[LLMatcher]) -> mx.array:
         words = np.empty((len(matchers), self._size // 32), np.int32)
@@ -118,6 +125,13 @@ def _raise_if_failed(matcher: LLMatcher) -> None:
     if matcher.is_error():
         cause = " ".join(matcher.get_error().split())[:400]
         raise RowError("schema_failed", f"the answer could not be held to the schema: {cause}")
+
+
+def _raise_if_repeated(pairs: list[tuple[str, Any]]) -> None:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            message = f"the answer repeats the key {json.dumps(key)}, and its schema has minProperties"
+            raise RowError("schema_failed", message)
 
 
 @mx.compile
