@@ -1,0 +1,126 @@
+"""Fused attention on a CPU, straight from the packed pages. Each call computes at once, in the pools' memory."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from pipeline.cpu import bits
+from pipeline.cpu.attention import FOREVER, Run, attend, sink_scores
+from pipeline.cpu.kernel import view
+from pipeline.cpu.product import PANEL
+from pipeline.kv import rotation
+from pipeline.kv.backends import numba_kernels as kernels
+from pipeline.kv.backends.contract import KV, Scoring
+from pipeline.kv.backends.numba_codec import LEVELS
+from pipeline.kv.backends.reference import join
+from pipeline.kv.format import Format
+from pipeline.kv.layout import (
+    ANCHORS,
+    PAGE,
+    coded_pages,
+    exact_positions,
+    exact_row,
+    first_visible_page,
+    page_start,
+    window_pages,
+)
+from pipeline.kv.levels import boundaries, levels
+from pipeline.kv.store import LENGTH, SLOT, TABLE, Store
+
+_KINDS = {mx.float32: bits.FLOAT32, mx.float16: bits.FLOAT16, mx.bfloat16: bits.BFLOAT16}
+
+
+def serves(form: Format) -> bool:
+    known = form.widths.codec in ("full", "turboquant")
+    return known and form.dim % 8 == 0 and form.dtype in _KINDS and bits.CONVERTS_FLOAT16
+
+
+class Numba:
+    name = "numba"
+    traceable = False
+
+    def __init__(self, form: Format) -> None:
+        self._format = form
+        self._kind = _KINDS[form.exact_dtype]
+        self._circle = window_pages(form.window) if form.window else FOREVER
+        tables = np.zeros((2, 2 * LEVELS), np.float32)
+        rotations = np.zeros((2, form.dim, form.dim + -form.dim % PANEL), np.float32)
+        widths = [0, 0]
+        if form.compressed:
+            widths = [int(form.widths.keys), int(form.widths.values)]
+            for table, width in zip(tables, widths, strict=True):
+                table[: 2**width] = levels(width)
+                table[LEVELS + 1 : LEVELS + 2**width] = boundaries(levels(width))
+            rotations[..., : form.dim] = rotation.matrix(form.dim), rotation.matrix(form.dim).T
+        self._description = (tables, rotations, *widths, form.keys.words, self._kind)
+
+    def write(self, store: Store, fresh: KV, lanes: mx.array, base: int) -> list[mx.array]:
+        host, tokens = view(lanes), _floats(*fresh)
+        lengths = host[:, LENGTH, None]
+        coded = coded_pages(lengths)
+        pages = np.arange(base, coded.max())
+        lane, index = np.nonzero(
+            (pages >= first_visible_page(lengths, self._format.window)) & (pages < coded)
+        )
+        ids = host[lane, TABLE + pages[index] % self._circle]
+        self._encode(store, (lane, page_start(index), ids), tokens, bits.FLOAT32)
+
+        positions = exact_positions(coded[:, 0])
+        rows = np.where(positions < ANCHORS, positions, positions - base * PAGE) * (positions < lengths)
+        tasks = len(host) * self._format.heads
+        kernels.hold(tasks, _words(store.exact), host, rows.astype(np.int32), *tokens, self._kind)
+        return []
+
+    def expand(self, store: Store, lanes: mx.array, pages: int) -> KV:
+        form = self._format
+        out = np.empty((2, len(lanes), form.heads, pages * PAGE, form.dim), np.float32)
+        kernels.expand(
+            out.size // (PAGE * form.dim), _words(store.pages), view(lanes), out, *self._description
+        )
+        return KV(*(mx.array(side, form.dtype) for side in out))
+
+    def causal(
+        self, queries: mx.array, context: Sequence[KV], own: KV, scoring: Scoring, window: int | None
+    ) -> mx.array:
+        probes, keys, values = _floats(queries, *own)
+        past = _floats(*join(*context)) if context else None
+        sinks = self._sinks(queries, scoring)
+        out = attend(probes, past, (keys, values), scoring.scale, causal=True, window=window, sinks=sinks)
+        return mx.array(out, queries.dtype).swapaxes(1, 2)
+
+    def decode(self, store: Store, queries: mx.array, own: KV, lanes: mx.array, scoring: Scoring) -> mx.array:
+        form, host, exact = self._format, view(lanes), _words(store.exact)
+        out = np.empty(queries.shape, np.float32)
+        kernels.decode(
+            len(host) * form.heads,
+            *(_words(store.pages), exact, host, *_floats(queries, *own)),
+            *(self._sinks(queries, scoring), scoring.scale, form.window or FOREVER, self._circle, out),
+            *self._description,
+        )
+        coded = coded_pages(host[:, LENGTH])
+        (due,) = np.nonzero(coded_pages(host[:, LENGTH] + 1) > coded)
+        if len(due):
+            ids = host[due, TABLE + coded[due] % self._circle]
+            orders = (host[due, SLOT], exact_row(page_start(coded[due])), ids)
+            self._encode(store, orders, (exact[:, :, 0], exact[:, :, 1]), self._kind)
+        return mx.array(out, queries.dtype)
+
+    def _encode(self, store: Store, columns: Sequence[np.ndarray], source: Run, kind: int) -> None:
+        orders = np.stack(columns, axis=1).astype(np.int32, order="C")
+        if tasks := len(orders) * self._format.heads * 2:
+            kernels.encode(tasks, _words(store.pages), orders, *source, kind, *self._description)
+
+    def _sinks(self, queries: mx.array, scoring: Scoring) -> np.ndarray:
+        return sink_scores(None if scoring.sinks is None else _floats(scoring.sinks)[0], queries.shape[1])
+
+
+def _floats(*arrays: mx.array) -> list[np.ndarray]:
+    widened = [array.astype(mx.float32) for array in arrays]
+    mx.eval(widened)
+    return [view(array) for array in widened]
+
+
+def _words(pool: mx.array) -> np.ndarray:
+    """The pool's own memory. NumPy has no bfloat16."""
+    return view(pool.view(mx.uint32) if pool.dtype == mx.bfloat16 else pool).view(np.float32)
