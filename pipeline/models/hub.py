@@ -33,14 +33,12 @@ def fetch_settings(name: str) -> Path:
                 # Only a stored listing shows that such a snapshot is more than a stray file or two.
                 get_cached_repo_tree(name, revision=folder.name)
             return folder
-        # A download waits for ever on a hub that is silent; this call does not.
-        model_info(name, timeout=_TIMEOUT_SECONDS)
-        return _snapshot(name, _SETTINGS)
+        return _download(name, _SETTINGS)
 
 
 def fetch_weights(name: str, revision: str) -> None:
     with _explained(name):
-        _snapshot(name, [WEIGHTS], revision=revision)
+        _download(name, [WEIGHTS], revision)
 
 
 def weight_bytes(name: str, revision: str) -> int:
@@ -50,6 +48,12 @@ def weight_bytes(name: str, revision: str) -> int:
 
 def _is_weights(path: str) -> bool:
     return fnmatch(path, WEIGHTS) and not fnmatch(path, _SUBFOLDERS)
+
+
+def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    # A download waits for ever on a hub that is silent, and retries one that is down; this call does neither.
+    model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
+    return _snapshot(name, patterns, revision)
 
 
 def _snapshot(name: str, patterns: list[str], revision: str | None = None, offline: bool = False) -> Path:

@@ -41,7 +41,6 @@ class PromptBuilder:
         self._name = checkpoint.name
         self._context_length, self._vocab_size = checkpoint.context_length, checkpoint.vocab_size
         self._image_token = checkpoint.image_token
-        self._backend = checkpoint.tokenizer.backend_tokenizer
         self._start = checkpoint.tokenizer.bos_token
         self._chat = ChatTemplate(checkpoint, prompt.thinking) if prompt.chat else None
         self._vision: Vision | None = None
@@ -102,7 +101,7 @@ class PromptBuilder:
             half = f"\\u{ord(error.object[error.start]):04x}"
             message = f"the prompt holds {half}, half of a character, at position {error.start:,}"
             raise RowError("invalid_prompt", message) from error
-        refuse_giant(texts, self._backend, self._context_length)
+        refuse_giant(texts, self._control.encoder(guarded=False), self._context_length)
         for turn in request.messages:
             if turn["role"] != "user" and _has_image(turn["content"]):
                 raise RowError("unsupported", f"only user turns can hold images, not {turn['role']} turns")
@@ -164,10 +163,10 @@ class PromptBuilder:
         kinds: dict[tuple[bool, bool], list[_Draft]] = {}
         for draft in drafts:
             kinds.setdefault((draft.add_special_tokens, GUARD in draft.text), []).append(draft)
-        for (add_special_tokens, _), group in kinds.items():
-            backend = self._control.tokenizer_for(group[0].text).backend_tokenizer
-            texts = [draft.text for draft in group]
-            encodings = backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        for (add_special_tokens, guarded), group in kinds.items():
+            encodings = self._control.encoder(guarded).encode_batch_fast(
+                [draft.text for draft in group], add_special_tokens=add_special_tokens
+            )
             for draft, encoding in zip(group, encodings, strict=True):
                 draft.tokens = encoding.ids
 

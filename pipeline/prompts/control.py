@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from tokenizers import AddedToken, normalizers
+from tokenizers import AddedToken, Tokenizer, normalizers
 
 from pipeline.errors import RowError
 
@@ -28,6 +28,7 @@ class ControlTokens:
     def __init__(self, tokenizer: Any, template: str, placeholders: Iterable[str] = ()) -> None:
         """`placeholders` are the strings that a vision processor gives a meaning to."""
         self._tokenizer = tokenizer
+        self._encoder = _own_encoder(tokenizer)
         placeholders = set(placeholders)
         # Added words and runs of white space are plain text, even where the template holds them.
         self._tokens = {
@@ -57,7 +58,12 @@ class ControlTokens:
             start = found.start() + 1
         return GUARD.join([*pieces, text[start:]])
 
+    def encoder(self, guarded: bool) -> Tokenizer:
+        """What encodes texts that hold the guard, or texts that do not."""
+        return self._guard_dropping_encoder if guarded else self._encoder
+
     def tokenizer_for(self, text: str) -> Any:
+        """The same in transformers' wrapping, for a processor."""
         return self._guard_dropping_tokenizer if GUARD in text else self._tokenizer
 
     @cached_property
@@ -65,11 +71,14 @@ class ControlTokens:
         """A Unigram vocabulary can hold control tokens as ordinary pieces too, and no guard hides those."""
         contents = {number: token.content for number, token in self._tokens.items()}
         guarded = [text[:1] + GUARD + text[1:] for text in contents.values()]
-        backend = self._guard_dropping_tokenizer.backend_tokenizer
-        encodings = backend.encode_batch_fast(guarded, add_special_tokens=False)
+        encodings = self._guard_dropping_encoder.encode_batch_fast(guarded, add_special_tokens=False)
         return {
             text for (number, text), got in zip(contents.items(), encodings, strict=True) if number in got.ids
         }
+
+    @cached_property
+    def _guard_dropping_encoder(self) -> Tokenizer:
+        return _own_encoder(self._guard_dropping_tokenizer)
 
     @cached_property
     def _guard_dropping_tokenizer(self) -> Any:
@@ -87,3 +96,11 @@ class ControlTokens:
             ]
         )
         return tokenizer
+
+
+def _own_encoder(tokenizer: Any) -> Tokenizer:
+    """A copy, since a tokenizer goes on padding and cutting as its file or its last caller told it to."""
+    encoder = copy.deepcopy(tokenizer.backend_tokenizer)
+    encoder.no_padding()
+    encoder.no_truncation()
+    return encoder

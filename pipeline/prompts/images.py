@@ -37,12 +37,11 @@ def decode(data: bytes, name: str) -> Image.Image:
         raise RowError("bad_image", f"cannot decode image {name}: {one_line(error)}") from error
 
 
-def shrink(image: Image.Image, max_side: int) -> Image.Image:
-    scale = max_side / max(image.size)
-    if scale >= 1:
-        return image
-    size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
-    return image.resize(size, Image.Resampling.BICUBIC)
+def shrink(image: Image.Image, max_side: int, min_side: int) -> Image.Image:
+    """Scale down to `max_side`. An edge that comes to less than `min_side` is stretched to it."""
+    scale = min(max_side / max(image.size), 1)
+    size = (max(min_side, round(image.width * scale)), max(min_side, round(image.height * scale)))
+    return image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -1,6 +1,6 @@
 """Refusing prompts that the model's context cannot hold."""
 
-from typing import Any
+from tokenizers import Tokenizer
 
 from pipeline.errors import RowError
 
@@ -17,7 +17,7 @@ def too_long(tokens: str, context_length: int, advice: str = "") -> RowError:
     )
 
 
-def refuse_giant(texts: list[str], backend: Any, context_length: int) -> None:
+def refuse_giant(texts: list[str], encoder: Tokenizer, context_length: int) -> None:
     """Raise for texts far past the context, having tokenized little more than two contexts of them."""
     total = sum(map(len, texts))
     if total <= EXACT_CHARACTERS:
@@ -27,7 +27,7 @@ def refuse_giant(texts: list[str], backend: Any, context_length: int) -> None:
         for start in range(0, len(text), _PIECE):
             piece = text[start : start + _PIECE]
             characters += len(piece)
-            tokens += len(backend.encode(piece, add_special_tokens=False))
+            tokens += len(encoder.encode(piece, add_special_tokens=False))
             # Cutting adds a token or two to a piece, so the factor is ample.
             if tokens > 2 * context_length:
                 raise too_long(f"about {tokens * total // characters:,}", context_length)

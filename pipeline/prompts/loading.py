@@ -41,9 +41,6 @@ def _usable(tokenizer: Any) -> Any:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or not backend.encode("a", add_special_tokens=False).ids:
         raise ValueError("it has no tokenizer.json, nor files that one can be made from")
-    # A tokenizer.json saved during training can ask for both, and would cut prompts silently.
-    backend.no_truncation()
-    backend.no_padding()
     return tokenizer
 
 
@@ -51,8 +48,12 @@ def _usable(tokenizer: Any) -> Any:
 def _guarded(what: str) -> Iterator[None]:
     """Load quietly, and fail in one line."""
 
+    refused = False
+
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError("trust_remote_code")
+        nonlocal refused
+        refused = True  # mlx-vlm swallows the error, and fails later with another.
+        raise PermissionError
 
     logging = import_transformers().logging
     from transformers import dynamic_module_utils as remote_code
@@ -64,7 +65,7 @@ def _guarded(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The tokenizer's parser raises plain Exception.
-        if "trust_remote_code" in str(error):
+        if refused or "trust_remote_code" in str(error):
             raise JobError(f"{what} needs the checkpoint's own code, which is never run") from error
         raise JobError(f"cannot load {what}: {one_line(error)}") from error
     finally:

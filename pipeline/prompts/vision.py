@@ -40,11 +40,12 @@ class Vision:
         """Every string that the processor gives a meaning to."""
 
         settings = getattr(processor, "image_processor", None)
+        self._min_side = 1
         self._sizing: dict[str, int] = {}
         if max_side is not None and hasattr(settings, "min_pixels") and hasattr(settings, "merge_size"):
             # Qwen's rounds edges to whole tokens and enlarges small images. Either could pass the bound.
             step = processor.image_processor.patch_size * processor.image_processor.merge_size
-            self._max_side = max(step, max_side // step * step)
+            self._min_side, self._max_side = step, max(step, max_side // step * step)
             self._sizing = {"min_pixels": step * step}
 
     def arrange(self, messages: list[dict[str, Any]], images: int) -> list[dict[str, Any]]:
@@ -67,7 +68,7 @@ class Vision:
             digest.update(hashlib.sha256(data).digest())
             image = decode(data, name)
             if self._max_side is not None and self.tiler is None:
-                image = shrink(image, self._max_side)
+                image = shrink(image, self._max_side, self._min_side)
             images.append(image)
             pixels += image.width * image.height
             if pixels > MAX_ROW_PIXELS:

@@ -1,0 +1,173 @@
+import base64
+import itertools
+import os
+import struct
+import time
+import zlib
+from io import BytesIO
+
+import numpy as np
+import pytest
+from PIL import Image
+from prompt_helpers import serve
+
+from pipeline.errors import RowError
+from pipeline.prompts import image_sources
+from pipeline.prompts.images import decode
+
+RED, BLUE = (220, 30, 30), (30, 30, 220)
+
+
+def saved(image, kind="PNG", **options):
+    file = BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def shown(data):
+    image = decode(data, "x")
+    assert image.mode == "RGB"
+    return np.asarray(image).astype(int)
+
+
+def flag():
+    """Red on the left and blue on the right."""
+    image = Image.new("RGB", (64, 32), RED)
+    image.paste(BLUE, (32, 0, 64, 32))
+    return image
+
+
+def near(pixel, colour):
+    return np.abs(pixel - colour).max() < 12
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF"])
+def test_a_photo_is_turned_upright_once(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # To be shown a quarter turn clockwise, which brings the left to the top.
+    pixels = shown(saved(flag(), kind, exif=exif.tobytes()))
+    assert pixels.shape == (64, 32, 3)
+    assert near(pixels[8, 16], RED) and near(pixels[56, 16], BLUE)
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"), [("RGBA", "PNG"), ("LA", "PNG"), ("P", "PNG"), ("RGBA", "GIF"), ("RGBA", "WEBP")]
+)
+def test_transparency_is_white(mode, kind):
+    drawing = Image.new("RGBA", (16, 16), (0, 0, 0, 0))
+    drawing.paste((0, 0, 0, 255), (0, 0, 8, 16))
+    pixels = shown(saved(drawing.convert(mode), kind))
+    assert near(pixels[8, 2], 0) and near(pixels[8, 13], 255)
+
+
+def test_half_transparency_is_blended():
+    assert shown(saved(Image.new("RGBA", (1, 1), (0, 0, 255, 51)))).tolist() == [[[204, 204, 255]]]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM"])
+def test_16_bit_grey_is_scaled(kind):
+    grey = Image.fromarray(np.array([[0, 257 * 10, 257 * 128, 65535]], np.uint16))
+    assert shown(saved(grey, kind))[0, :, 0].tolist() == [0, 10, 128, 255]
+
+
+def test_16_bit_grey_with_a_clear_level():
+    grey = Image.fromarray(np.array([[0, 1]], np.uint16))
+    assert shown(saved(grey, transparency=0))[0, :, 0].tolist() == [255, 0]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
+def test_cmyk(kind):
+    pixels = shown(saved(flag().convert("CMYK"), kind))
+    assert near(pixels[16, 8], RED) and near(pixels[16, 56], BLUE)
+
+
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG", "AVIF", "MPO"])
+def test_an_animation_shows_its_first_frame(kind):
+    first, second = Image.new("RGB", (16, 16), RED), Image.new("RGB", (16, 16), BLUE)
+    assert near(shown(saved(first, kind, save_all=True, append_images=[second]))[8, 8], RED)
+
+
+def png_claiming(width, height):
+    data = bytearray(saved(flag()))
+    data[16:24] = struct.pack(">II", width, height)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    return bytes(data)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "not an image"),
+        (b"<html>Not found</html>", "not an image"),
+        (saved(flag(), "EPS"), "not an image"),
+        (saved(Image.new("F", (2, 2)), "TIFF"), "32 bits"),
+        (png_claiming(15_000, 15_000), "200,000,000 pixels"),
+        (png_claiming(90_000, 90_000), "200,000,000 pixels"),
+    ],
+    ids=["empty", "html", "eps", "float", "large", "huge"],
+)
+def test_what_cannot_be_shown_is_named(data, cause):
+    with pytest.raises(RowError, match=f"photos/1.png.*{cause}"):
+        decode(data, "photos/1.png")
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP"])
+def test_a_file_cut_short_is_named(kind):
+    data = saved(Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)), kind)
+    with pytest.raises(RowError, match="cut-short"):
+        decode(data[: len(data) * 3 // 4], "cut-short")
+
+
+def test_files_that_cannot_be_read(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(image_sources.MAX_BYTES + 1)
+    for name, cause in [
+        ("gone", "No such file"),
+        ("pipe", "not a file"),
+        ("huge", "256 MiB"),
+        ("a\0", "null"),
+    ]:
+        with pytest.raises(RowError, match=f"{name}.*{cause}"):
+            image_sources.read(str(tmp_path / name), remote=False)
+
+
+def test_data_uris_as_encoders_write_them():
+    data = bytes(range(256)) * 2
+    plain = base64.b64encode(data).decode()
+    wrapped, url_safe = base64.encodebytes(data).decode(), base64.urlsafe_b64encode(data).decode()
+    for payload in (plain, plain.rstrip("="), wrapped, url_safe, plain.replace("+", "%2B")):
+        assert image_sources.read(f"data:image/png;base64,{payload}", remote=False) == data
+    with pytest.raises(RowError, match="must have the form") as raised:
+        image_sources.read(f"data:image/png,{plain}", remote=False)
+    assert len(raised.value.message) < 200
+
+
+def test_urls(monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr(image_sources, "MAX_BYTES", 1 << 20)
+    asked = []
+
+    def answer(path):
+        asked.append(path)
+        return {
+            "/photo": (200, {}, b"photo"),
+            "/moved": (302, {"Location": "/photo"}, itertools.repeat(b"0" * 4096)),
+            "/loop": (302, {"Location": "/loop"}, b""),
+            "/gone": (404, {}, b""),
+            "/endless": (200, {}, itertools.repeat(b"0" * 4096)),
+            "/slow": (200, {}, (time.sleep(0.02) or b"0" for _ in itertools.count())),
+        }[path]
+
+    with serve(answer) as server:
+        with pytest.raises(RowError, match=r"images\.remote=true"):
+            image_sources.read(f"{server}/photo", remote=False)
+        assert not asked
+        assert image_sources.read(f"{server}/moved", remote=True) == b"photo"
+        for path, cause in [("loop", "redirects"), ("gone", "404"), ("endless", "1 MiB")]:
+            with pytest.raises(RowError, match=f"{path}.*{cause}"):
+                image_sources.read(f"{server}/{path}", remote=True)
+        monkeypatch.setattr(image_sources, "TIMEOUT_SECONDS", 0.2)
+        with pytest.raises(RowError, match="timed out"):
+            image_sources.read(f"{server}/slow", remote=True)
