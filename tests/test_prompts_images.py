@@ -8,7 +8,7 @@ from io import BytesIO
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms, ImageOps
 from prompt_helpers import serve
 
 from pipeline.errors import RowError
@@ -171,3 +171,35 @@ def test_urls(monkeypatch):
         monkeypatch.setattr(image_sources, "TIMEOUT_SECONDS", 0.2)
         with pytest.raises(RowError, match="timed out"):
             image_sources.read(f"{server}/slow", remote=True)
+
+
+def press_profile():
+    """The smallest ICC profile for CMYK: a press that prints mid grey, or black with all four inks."""
+    ramp, identity = bytes(range(256)), struct.pack(">9i", *(65536 * np.eye(3, dtype=int)).flat)
+    colours = b"\x80\x80\x80" * 15 + b"\x00\x80\x80"
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + ramp * 4 + colours + ramp * 3
+    header = struct.pack(">I4xI12s12x4s", 144 + len(table), 0x02100000, b"prtrCMYKLab ", b"acsp").ljust(
+        128, b"\0"
+    )
+    return header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+
+
+def test_cmyk_follows_its_profile_unless_that_is_for_other_colours():
+    inks, screen = flag().convert("CMYK"), ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB"))
+    assert near(shown(saved(inks, "JPEG", icc_profile=press_profile()))[16, 8], 119)
+    assert near(shown(saved(inks, "JPEG", icc_profile=screen.tobytes()))[16, 8], RED)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_equals_pillows(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(Image.fromarray(np.arange(18, dtype=np.uint8).reshape(2, 3, 3)), exif=exif)
+    assert np.array_equal(shown(data), ImageOps.exif_transpose(Image.open(BytesIO(data))))
+
+
+def test_other_exif_tags_need_not_be_valid():
+    tags = struct.pack("<HHHII", 2, 0x0112, 3, 1, 6) + struct.pack("<HHI4sI", 0x011A, 2, 4, b"abc\0", 0)
+    assert shown(saved(flag(), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)).shape == (64, 32, 3)
+    for kind in ("JPEG", "PNG", "WEBP"):
+        assert shown(saved(flag(), kind, exif=b"Exif\0\0not a TIFF header")).shape == (32, 64, 3)

@@ -1,10 +1,11 @@
 """Decoding an image into what a viewer shows: upright, opaque, 8-bit RGB."""
 
+import struct
 import warnings
 from io import BytesIO
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 
 from pipeline.errors import RowError, one_line
@@ -12,6 +13,15 @@ from pipeline.errors import RowError, one_line
 MAX_PIXELS = 200_000_000
 # Pillow knows more, among them EPS, which it opens by running Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP", "JPEG2000", "PPM", "ICO")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 register_heif_opener()
 # Pillow's own limit is below a 200-megapixel phone's photos. It only warns up to twice its limit.
@@ -22,12 +32,13 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 def decode(data: bytes, name: str) -> Image.Image:
     """The first frame, in RGB. Raises RowError, naming the image as `name`."""
     try:
-        image = Image.open(BytesIO(data), formats=FORMATS)
+        image: Image.Image = Image.open(BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        turn = _turn_upright(image)
+        image = _to_rgb(image)
+        return image if turn is None else image.transpose(turn)
     except Image.DecompressionBombError as error:
         raise RowError("bad_image", f"image {name} is past the limit of {MAX_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
@@ -44,6 +55,14 @@ def shrink(image: Image.Image, max_side: int, min_side: int) -> Image.Image:
     return image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
 
 
+def _turn_upright(image: Image.Image) -> Image.Transpose | None:
+    """`ImageOps.exif_transpose` also writes the tags back, and so fails on a photo with any odd one."""
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, struct.error):
+        return None  # Viewers show a photo whose EXIF block is unreadable as it is stored.
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
         image = _to_8_bits(image)
@@ -53,7 +72,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         )
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         inks, screen = ImageCms.ImageCmsProfile(BytesIO(profile)), ImageCms.createProfile("sRGB")
-        return ImageCms.buildTransform(inks, screen, "CMYK", "RGB").apply(image)
+        if inks.profile.xcolor_space == "CMYK":  # Converters often leave the RGB original's profile in.
+            return ImageCms.buildTransform(inks, screen, "CMYK", "RGB").apply(image)
     if image.has_transparency_data:
         layer = image.convert("RGBA")
         image = Image.new("RGB", layer.size, "white")

@@ -54,7 +54,9 @@ class Preprocess:
         first = next(rows, None)
         if first is None:
             return  # A finished run is resumed without loading a tokenizer.
-        builder = PromptBuilder(job.checkpoint, job.config.prompt, job.config.images)
+        checkpoint = job.checkpoint
+        with job.stats.seconds.adding_to("load"):
+            builder = PromptBuilder(checkpoint, job.config.prompt, job.config.images)
         ahead: deque[tuple[_Chunk, Future[int]]] = deque()
         image_bytes = 0  # The most that one image has come to.
         pool = ThreadPoolExecutor(self._workers, "preprocess")
