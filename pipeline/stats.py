@@ -1,5 +1,8 @@
 """The figures that stages add to while a job runs. They end in summary.json."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 
@@ -28,6 +31,12 @@ class Seconds:
     load: float = 0.0
     prefill: float = 0.0
     decode: float = 0.0
+
+    @contextmanager
+    def adding_to(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        setattr(self, phase, getattr(self, phase) + time.perf_counter() - started)
 
 
 @dataclass

@@ -119,7 +119,8 @@ def kernels_for(form):
 
 
 def tolerance(form):
-    return {mx.float32: 1e-4, mx.float16: 2e-3, mx.bfloat16: 8e-3}[form.dtype]
+    # Above 4 bits, two sizes of a vector often fit the table equally well, and rounding picks between them.
+    return {mx.float32: 2e-3 if form.compressed and form.widths.keys > 4 else 1e-4, mx.float16: 2e-3, mx.bfloat16: 8e-3}[form.dtype]
 
 
 @pytest.mark.parametrize(("form", "group", "sinks"), CASES)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pipeline.kv.format import Format
 from pipeline.kv.layout import EXACT
@@ -13,9 +14,11 @@ SLOT, LENGTH, TABLE = 0, 1, 2
 tokens it holds, and from TABLE on its pages in order."""
 
 
-def make_lanes(slots: Sequence[int], lengths: Sequence[int], tables: Sequence[Sequence[int]]) -> np.ndarray:
+def make_lanes(
+    slots: ArrayLike, lengths: ArrayLike, tables: Sequence[Sequence[int]] | np.ndarray
+) -> np.ndarray:
     """(B, TABLE + longest table) int32, with zeros after each table."""
-    lanes = np.zeros((len(slots), TABLE + max(1, *map(len, tables))), np.int32)
+    lanes = np.zeros((len(tables), TABLE + max(1, *map(len, tables))), np.int32)
     lanes[:, SLOT], lanes[:, LENGTH] = slots, lengths
     for lane, table in zip(lanes, tables, strict=True):
         lane[TABLE : TABLE + len(table)] = table

@@ -1,8 +1,8 @@
 // Backend.causal. The queries of one key head, token by token and head by head, are the rows of the products.
 // Block (x, head, lane) takes 64 of them, the latest first, since those have most to read.
 
-__shared__ alignas(16) T key_tile[TILE][PADDED];
-__shared__ alignas(16) T value_tile[TILE][PADDED];
+alignas(16) __shared__ T key_tile[TILE][PADDED];
+alignas(16) __shared__ T value_tile[TILE][PADDED];
 constexpr int GROUP = QUERY_HEADS / HEADS;
 const int thread_index = THREAD_INDEX, lane = thread_index % 32, g = lane / 4, t = lane % 4;
 const int head = BLOCK.y, row = BLOCK.z, tokens = q_shape[1], past = HAS_CONTEXT ? past_keys_shape[2] : 0;

@@ -1,0 +1,1 @@
+"""The engine behind prefill and decode. Planning and page accounting hold no tensors; a runner holds them all."""

@@ -1,0 +1,57 @@
+"""What a model needs in memory, from its config alone."""
+
+from dataclasses import asdict
+from typing import Any
+
+import mlx.core as mx
+
+from pipeline.config import CacheConfig
+from pipeline.engine.budget import Costs
+from pipeline.engine.ledger import Size
+from pipeline.kv.format import Format
+from pipeline.kv.layout import EXACT, PAGE, coded_pages
+from pipeline.kv.widths import Widths, widths
+from pipeline.models.checkpoint import Checkpoint
+
+_LOGIT_BYTES = 24
+"""For each word of the vocabulary: two steps' logits, and the float32 copies that sampling makes."""
+
+
+def assumed_formats(checkpoint: Checkpoint, chosen: Widths) -> list[Format]:
+    """As if every layer were plain attention, which is the most that a layer takes."""
+    config = checkpoint.text_config
+    query_heads = config.get("num_attention_heads") or config.get("n_head") or 1
+    dim = config.get("head_dim") or _hidden(config) // query_heads
+    dtype = mx.float32 if mx.default_device() == mx.cpu else mx.bfloat16
+    form = Format(chosen, config.get("num_key_value_heads") or query_heads, -(-dim // 8) * 8, dtype)
+    return [form] * (config.get("num_hidden_layers") or config.get("n_layer") or 1)
+
+
+def cache_bytes(checkpoint: Checkpoint, cache: CacheConfig, tokens: int) -> int:
+    """One row's cache."""
+    return held_bytes(assumed_formats(checkpoint, widths(**asdict(cache))), Size(1, coded_pages(tokens)))[0]
+
+
+def held_bytes(formats: list[Format], size: Size) -> tuple[int, int]:
+    """What these slots and pages take, and what their tokens would take at 16 bits."""
+    held = sum(size.pages * form.page_bytes + size.slots * form.slot_bytes for form in formats)
+    return held, (size.pages * PAGE + size.slots * EXACT) * sum(4 * form.heads * form.dim for form in formats)
+
+
+def costs(checkpoint: Checkpoint, formats: list[Format]) -> Costs:
+    config = checkpoint.text_config
+    inner = config.get("intermediate_size") or 4 * _hidden(config)
+    inner = (max(inner) if isinstance(inner, list) else inner) * (config.get("num_experts_per_tok") or 1)
+    exact = [2 * form.heads * form.dim * form.dtype.size for form in formats]
+    return Costs(
+        page=held_bytes(formats, Size(0, 1))[0],
+        slot=held_bytes(formats, Size(1, 0))[0] + checkpoint.vocab_size * _LOGIT_BYTES,
+        # Two layers are in flight, and shared prefixes keep up to a batch of tokens exactly.
+        token=2 * (3 * inner + 8 * _hidden(config)) * formats[0].dtype.size + sum(exact),
+        # In each of the two, the past is expanded and then joined to the chunk.
+        context=4 * max(exact),
+    )
+
+
+def _hidden(config: dict[str, Any]) -> int:
+    return int(config.get("hidden_size") or config.get("n_embd") or config.get("d_model") or 4096)

@@ -1,0 +1,117 @@
+"""A window of prompts as a tree, in which what several have in common appears once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from pipeline.engine.sequence import Sequence, Task
+from pipeline.kv.layout import CHUNK, coded_pages
+
+_SHORTEST_SHARED = 16
+_IMAGE_TOKEN_COST = 16
+"""An image token costs about as much as this many of text, since it comes out of the vision tower."""
+
+
+@dataclass(eq=False, slots=True)
+class Segment:
+    """The tokens from `start` to `end` of a task's prompt, never across a chunk boundary.
+
+    A stem has children, which go on from its end. A leaf ends the prefill of its sequences, whose prompts are equal.
+    """
+
+    start: int = 0
+    end: int = 0
+    task: Any = None
+    children: list[Segment] = field(default_factory=list)
+    sequences: list[Sequence] = field(default_factory=list)
+    count: int = 0
+    """The leaves at or below it."""
+    pages: list[int] = field(default_factory=list)
+    """From the start of the prompt, while it is being prefilled and, for a stem, until its children have been."""
+    past: Any = None
+    """What the runner keeps of a stem for its children."""
+
+    @property
+    def tokens(self) -> int:
+        return self.end - self.start
+
+    @property
+    def new_pages(self) -> int:
+        return coded_pages(self.end) - coded_pages(self.start)
+
+    def walk(self) -> Iterator[Segment]:
+        stack = [self]
+        while stack:
+            yield (segment := stack.pop())
+            stack += segment.children
+
+
+def build_tree(
+    sequences: list[Sequence], image_token: int | None, least_saving: float, leaf_size: int
+) -> Segment:
+    """Returns an empty root. A stem costs a forward pass, so one is made only if it saves `least_saving` tokens.
+
+    Children stand in the reverse of the order in which to run them: leaves before stems and long leaves first,
+    so that like lengths meet, and the largest stem last, so that few stems are ever kept at once.
+    """
+    equal: dict[bytes, list[Sequence]] = defaultdict(list)
+    keys = {task: _key(task, image_token) for task in dict.fromkeys(sequence.task for sequence in sequences)}
+    for sequence in sequences:
+        equal[keys[sequence.task]].append(sequence)
+    leaves = [
+        (np.frombuffer(key, np.int64), group[at : at + leaf_size])
+        for key, group in sorted(equal.items())
+        for at in range(0, len(group), leaf_size)
+    ]
+    common = np.array([_common_length(a, b) for (a, _), (b, _) in pairwise(leaves)], np.int64)
+
+    root = Segment()
+    ranges = [(root, 0, len(leaves))] if leaves else []
+    while ranges:
+        parent, low, high = ranges.pop()
+        key, group = leaves[low]
+        if high - low == 1:
+            _extend(parent, len(key), group[0].task, 1).sequences = group
+            continue
+        between = common[low : high - 1]
+        end = int(between.min())
+        shared = key[parent.end : end]
+        saving = (high - low - 1) * (len(shared) + _IMAGE_TOKEN_COST * np.count_nonzero(shared < 0))
+        if len(shared) >= _SHORTEST_SHARED and saving >= least_saving:
+            parent = _extend(parent, end, group[0].task, high - low)
+        cuts = (low + 1 + np.flatnonzero(between == end)).tolist()
+        ranges += [(parent, *span) for span in pairwise([low, *cuts, high])]
+    for segment in root.walk():
+        segment.children.sort(key=lambda child: (not child.children, -child.count, child.tokens))
+    return root
+
+
+def _key(task: Task, image_token: int | None) -> bytes:
+    """The prefilled tokens, with each image token replaced by a negative number that stands for the images."""
+    tokens = task.prompt.tokens[: task.prefilled].astype(np.int64)
+    if task.prompt.media:
+        # Where a model's image token is unknown, the images might act on any position.
+        tokens[tokens == image_token if image_token in tokens else slice(1)] = -1 - task.prompt.media_digest
+    return tokens.tobytes()
+
+
+def _common_length(a: np.ndarray, b: np.ndarray) -> int:
+    """Short of the last token of either, since every leaf is prefilled."""
+    length = max(0, min(len(a), len(b)) - 1)
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def _extend(parent: Segment, end: int, task: Task, count: int) -> Segment:
+    """Hang the tokens up to `end` under `parent`, and return the last of the segments that they take."""
+    for boundary in [*range(parent.end // CHUNK * CHUNK + CHUNK, end, CHUNK), end]:
+        segment = Segment(parent.end, boundary, task, count=count)
+        parent.children.append(segment)
+        parent = segment
+    return parent

@@ -1,0 +1,26 @@
+"""What the engine asks of whatever runs the model."""
+
+from typing import Protocol
+
+import mlx.core as mx
+import numpy as np
+
+from pipeline.engine.ledger import Size
+from pipeline.engine.scheduler import PrefillBatch
+
+
+class Runner(Protocol):
+    attention: str
+    """The name of the path that attention takes."""
+
+    def resize(self, size: Size) -> None:
+        """Make the pool this large. Growing keeps its contents, and shrinking does not."""
+
+    def prefill(self, batch: PrefillBatch) -> None:
+        """Fill the pages and slots of the batch, and set `past` on its stems."""
+
+    def lanes_for(self, count: int) -> int:
+        """The width, padding included, at which a batch of `count` sequences is decoded."""
+
+    def step(self, tokens: mx.array, lanes: np.ndarray) -> mx.array:
+        """Start one step, without waiting for it: (width,) tokens -> (width, vocabulary) logits."""

@@ -1,0 +1,59 @@
+"""One sample of one row, on its way through the engine."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.errors import RowError
+from pipeline.kv.layout import coded_pages
+from pipeline.records import Answer, Prompt, Request, Row
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """A row that is ready to run, and what its samples share."""
+
+    row: Row
+    request: Request
+    prompt: Prompt
+    unprefilled: int = 0
+    """Samples that still need the row's images."""
+    answers: dict[int, Answer | RowError] = field(default_factory=dict)
+    """By sample."""
+    embedded: Any = None
+    """The prompt as the runner embedded it, images included."""
+
+    @property
+    def prefilled(self) -> int:
+        """Prefill takes all of the prompt but its last token, which is decode's first input. So it needs no logits."""
+        return len(self.prompt.tokens) - 1
+
+    @property
+    def pages(self) -> int:
+        """What a sample holds by its last token."""
+        return coded_pages(self.prefilled + self.request.sampling.max_tokens)
+
+    def note_prefilled(self) -> None:
+        """Pixels are large, and are let go as soon as the last sample has seen them."""
+        self.unprefilled -= 1
+        if not self.unprefilled:
+            self.prompt.media, self.embedded = {}, None
+
+    def answer(self, sample: int, answer: Answer | RowError) -> bool:
+        """Returns whether the row is now complete. It fails whole if any of its samples did."""
+        self.answers[sample] = answer
+        if len(self.answers) < self.request.sampling.n:
+            return False
+        for _, outcome in sorted(self.answers.items()):
+            if isinstance(outcome, RowError):
+                self.row.answers, self.row.error = [], outcome
+                break
+            self.row.answers.append(outcome)
+        return True
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    task: Task
+    sample: int
+    slot: int = 0
+    pages: list[int] = field(default_factory=list)

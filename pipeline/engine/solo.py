@@ -1,0 +1,39 @@
+"""Runs one row at a time, as its library would, for models whose layers or positions the paged runner cannot batch."""
+
+from collections.abc import Callable
+
+import mlx.core as mx
+import numpy as np
+
+from pipeline.engine.ledger import Size
+from pipeline.engine.scheduler import PrefillBatch
+from pipeline.kv.backends.contract import Backend
+from pipeline.kv.format import Format
+from pipeline.kv.standalone import cache_for
+from pipeline.kv.survey import Survey
+from pipeline.models.model import Model
+
+
+class SoloRunner:
+    _step: Callable[[mx.array], mx.array]
+
+    def __init__(self, model: Model, found: Survey, backends: dict[Format, Backend]) -> None:
+        names = {backend.name for backend in backends.values()} | ({"library"} if found.left_alone else set())
+        self.attention = "+".join(sorted(names))
+        self._model, self._found, self._backends = model, found, backends
+
+    def resize(self, size: Size) -> None:
+        """Each row's cache grows by itself."""
+
+    def prefill(self, batch: PrefillBatch) -> None:
+        for sequence in batch.sequences:
+            cache = cache_for(self._model.module, self._found, self._backends)
+            self._step = self._model.start_alone(sequence.task.prompt, cache)
+
+    def lanes_for(self, count: int) -> int:
+        return count
+
+    def step(self, tokens: mx.array, lanes: np.ndarray) -> mx.array:
+        logits = self._step(tokens)
+        mx.async_eval(logits)
+        return logits

@@ -1,0 +1,99 @@
+"""Loads a model and builds the engine that suits it and the device."""
+
+import logging
+from dataclasses import asdict
+from functools import partial
+
+import mlx.core as mx
+
+from pipeline.config import Config
+from pipeline.engine import estimate
+from pipeline.engine.budget import Budget, Costs
+from pipeline.engine.decoder import Decoder
+from pipeline.engine.device import Device, current_device
+from pipeline.engine.engine import Engine
+from pipeline.engine.ledger import Size
+from pipeline.engine.paged import PagedRunner
+from pipeline.engine.runner import Runner
+from pipeline.engine.scheduler import Scheduler
+from pipeline.engine.solo import SoloRunner
+from pipeline.errors import JobError
+from pipeline.kv.backends import choose_backend
+from pipeline.kv.survey import Survey, succeeds, survey
+from pipeline.kv.widths import widths
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.model import Model, load_model
+from pipeline.sampling.batch import SamplingBatch
+from pipeline.stats import Stats
+
+log = logging.getLogger(__name__)
+
+_MOST_SLOTS = 4096
+
+
+def start_engine(checkpoint: Checkpoint, config: Config, stats: Stats) -> Engine:
+    with stats.seconds.adding_to("load"):
+        return build_engine(load_model(checkpoint), checkpoint, config, stats)
+
+
+def build_engine(model: Model, checkpoint: Checkpoint, config: Config, stats: Stats) -> Engine:
+    device = current_device()
+    chosen = widths(**asdict(config.cache))
+    found = survey(model.module, chosen)
+    runner = _runner(model, found)
+    if found.left_alone and chosen.codec != "full":
+        log.warning("Not compressed: %s.", found.left_alone)
+
+    formats = (
+        estimate.assumed_formats(checkpoint, chosen if found.formats else widths("full"))
+        if found.left_alone
+        else found.formats
+    )
+    budget = _budget(config, device, model, estimate.costs(checkpoint, formats))
+    if isinstance(runner, SoloRunner):
+        log.warning("This model runs one row at a time.")
+        budget.most_slots, budget.shares = 1, False
+    sampler = SamplingBatch(
+        checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.end_tokens, budget.most_slots + 1
+    )
+    decoder = Decoder(runner, sampler, stats.tokens)
+
+    mx.reset_peak_memory()
+    stats.device, stats.attention = device.name, runner.attention
+    return Engine(
+        Scheduler(budget, checkpoint.image_token),
+        runner,
+        decoder,
+        stats,
+        partial(estimate.held_bytes, formats),
+    )
+
+
+def _runner(model: Model, found: Survey) -> Runner:
+    backends = {form: choose_backend(form) for form in set(found.formats)}
+    if model.batches and not found.left_alone:
+        runner = PagedRunner(model, found.formats, backends)
+        if succeeds(runner.warm_up):
+            return runner
+    return SoloRunner(model, found, backends)
+
+
+def _budget(config: Config, device: Device, model: Model, costs: Costs) -> Budget:
+    ceiling = device.memory_bytes if config.memory_gb is None else int(config.memory_gb * 1e9)
+    spare = ceiling - model.nbytes
+    slots = device.most_slots if config.batch_size == "auto" else min(config.batch_size, _MOST_SLOTS)
+    # Work space takes at most a fifth of what the weights leave.
+    tokens = max(0, min(device.batch_tokens, spare // 5 // costs.token))
+    budget = Budget(costs, spare, slots, tokens, device.pass_tokens)
+    if not budget.fits(Size(1, 0), 0):
+        limit = (
+            f"memory_gb={config.memory_gb:g}" if config.memory_gb else f"the device's {ceiling / 1e9:.1f} GB"
+        )
+        raise JobError(
+            f"the weights take {model.nbytes / 1e9:.2f} GB, which leaves no room for a row within {limit}"
+        )
+    # MLX keeps freed buffers for reuse, by default until the device is full.
+    mx.set_cache_limit(max(budget.work_bytes(0), slots * costs.slot // 4) if spare > 8e9 else spare // 10)
+    if mx.metal.is_available():
+        mx.set_wired_limit(min(ceiling, device.memory_bytes))
+    return budget

@@ -1,0 +1,73 @@
+"""A loaded model, called in one way whether mlx-lm or mlx-vlm built it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+
+from pipeline.errors import JobError
+from pipeline.kv.layout import CHUNK
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.records import Prompt
+
+
+class Span(Protocol):
+    """The part of a task's prompt that one row of a prefill batch holds."""
+
+    task: Any
+    start: int
+    end: int
+
+
+class Model:
+    """A text model. Vision models extend it."""
+
+    batches = True
+    """Whether rows can share a forward pass, if the layers allow."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.nbytes: int = sum(array.nbytes for _, array in tree_flatten(module.parameters()))
+
+    def prefill(self, tokens: np.ndarray, cache: list[Any], spans: Sequence[Span]) -> None:
+        """Pass (B, L) tokens, padded on the right, through the cache."""
+        self.module(mx.array(tokens), cache=cache)
+
+    def step(self, tokens: mx.array, cache: list[Any]) -> mx.array:
+        """(B,) tokens -> (B, vocabulary) logits."""
+        return self.module(tokens[:, None], cache=cache).squeeze(1)
+
+    def start_alone(self, prompt: Prompt, cache: list[Any]) -> Callable[[mx.array], mx.array]:
+        """Prefill one row as the library does. Returns its step, whose first input is the prompt's last token."""
+        tokens = prompt.tokens[None, :-1]
+        for start in range(0, tokens.shape[1], CHUNK):
+            self.module(mx.array(tokens[:, start : start + CHUNK]), cache=cache)
+            mx.eval([layer.state for layer in cache])
+        return lambda token: self.step(token, cache)
+
+
+def load_model(checkpoint: Checkpoint) -> Model:
+    folder = checkpoint.fetch_weights()
+    try:
+        if checkpoint.vision:
+            from mlx_vlm.utils import load_model as load_vision_module
+
+            module = load_vision_module(folder)
+        else:
+            from mlx_lm.utils import load_model as load_text_module
+
+            module, _ = load_text_module(folder)
+    except (ValueError, TypeError, RuntimeError, OSError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise JobError(f"model.path: {checkpoint.name} does not load: {reason}") from error
+    if mx.default_device() == mx.cpu:
+        from pipeline import cpu
+
+        cpu.tune(module)
+    if checkpoint.vision:
+        from pipeline.models.vision import VisionModel
+
+        return VisionModel(module, checkpoint)
+    return Model(module)

@@ -1,0 +1,22 @@
+"""The stage that draws the answers, a token for every running row at each step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from pipeline.records import Row
+
+if TYPE_CHECKING:
+    from pipeline.job import Job
+
+
+class Decode:
+    """Pulls from prefill, which fills the batch and then yields None for a step. Rows leave as they finish."""
+
+    def __call__(self, turns: Iterator[Row | None], job: Job) -> Iterator[Row]:
+        for turn in turns:
+            if turn is None:
+                yield from job.engine.step()
+            else:
+                yield turn
