@@ -47,7 +47,8 @@ class Job:
     def checkpoint(self) -> Checkpoint:
         from pipeline.models.checkpoint import Checkpoint
 
-        return Checkpoint.open(self.config.model.path)
+        with self.stats.seconds.adding_to("load"):
+            return Checkpoint.open(self.config.model.path)
 
     @cached_property
     def engine(self) -> Any:

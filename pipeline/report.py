@@ -37,8 +37,10 @@ def closing_summary(stats: Stats, folder: RunFolder) -> str:
         lines.append(
             f"{folder.superseded:,} rows changed or left the input; old answers: {folder.path / SUPERSEDED}"
         )
-    if rows.failed:
-        lines.append(f"{rows.failed:,} failed, such as {printable(folder.first_error or '')}")
+    if row := folder.first_failed:
+        lines.append(
+            printable(f"{rows.failed:,} failed. The first is {row.source} line {row.line}: {row.error}")
+        )
         lines.append(f"Errors:  {folder.path / ERRORS}")
     lines.append(f"Results: {folder.path / RESULTS}")
     return "\n".join(lines)

@@ -104,6 +104,6 @@ def _flow(stages: list[Stage], job: Job) -> Iterator[Iterator[Row]]:
 
 def _once_needed(stage: Stage, rows: Iterator[Row], job: Job) -> Iterator[Row]:
     """A stage that no row reaches never starts, so a finished job loads no tokenizer and no weights."""
-    first = next(rows, None)
-    if first is not None:
+    for first in rows:
         yield from stage(chain([first], rows), job)
+        return

@@ -32,8 +32,9 @@ def run_sweep(overrides: Sequence[str], config_dir: str | None = None) -> dict[s
     summaries: dict[str, dict[str, Any] | None] = {}
     for number, (name, config) in enumerate(configs.items(), 1):
         print(f"Job {number} of {len(configs)}: {name}", file=sys.stderr)
+        output = None if parent is None else str(parent / name)
         try:
-            summaries[name] = run_job(Job(replace(config, output=parent and str(parent / name))))
+            summaries[name] = run_job(Job(replace(config, output=output)))
         except JobError as error:
             print(f"error: {printable(str(error))}", file=sys.stderr)
             summaries[name] = None

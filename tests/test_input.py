@@ -58,6 +58,7 @@ def test_each_bad_line_gets_its_error_and_the_rest_run(bench, monkeypatch):
         ("[1, 2]", "invalid_json"),
         ('{"prompt": "half \\ud83d"}', "invalid_json"),
         ('{"prompt": "a", "x": 1e999}', "invalid_json"),
+        ({"prompt": "a", "x": 2**64}, "invalid_json"),
         ({"prompt": "x" * 50_000}, "line_too_long"),
         ('{"x": ' + "[" * 48 + "]" * 48 + "}", "too_deep"),
         ("[" * 19_000, "too_deep"),
@@ -83,7 +84,7 @@ def test_each_bad_line_gets_its_error_and_the_rest_run(bench, monkeypatch):
     bench.run()
     expected = [*enumerate((code for _, code in bad), 3), (len(bad) + 4, "invalid_json")]
     assert [(line["line"], line["error"]["code"]) for line in bench.errors()] == expected
-    assert "on line 1" in bench.errors()[7]["error"]["message"]
+    assert "on line 1" in bench.errors()[8]["error"]["message"]
     assert bench.texts() == ["first", "last 😀"]
 
 

@@ -1,6 +1,7 @@
 """What a run's folder holds, and resuming from it."""
 
 import json
+import multiprocessing
 import os
 import random
 import resource
@@ -10,6 +11,7 @@ import time
 import pytest
 from shell_support import Bench, seen
 
+import pipeline
 from pipeline import JobError, progress
 from pipeline.folder import columns, run_folder
 from pipeline.folder.saved import SavedRows
@@ -33,11 +35,10 @@ def size(path):
     return path.stat().st_size if path.exists() else 0
 
 
-def wait_for_growth(bench, process, by):
-    path, deadline = bench.output / "results.jsonl", time.monotonic() + 60
-    target = size(path) + by
+def wait_for_growth(path, is_alive, by):
+    target, deadline = size(path) + by, time.monotonic() + 60
     while size(path) < target:
-        assert process.poll() is None and time.monotonic() < deadline
+        assert is_alive() and time.monotonic() < deadline
         time.sleep(0.001)
 
 
@@ -183,8 +184,8 @@ def test_a_file_cut_at_any_byte_keeps_only_whole_rows(bench):
     whole, path = bench.files(), bench.output / "results.jsonl"
     lines = whole[0].splitlines(keepends=True)
     ends = [0, len(b"".join(lines[:3])), len(whole[0])]
-    for cut in range(len(whole[0]) + 1):
-        path.write_bytes(whole[0][:cut])
+    for cut in reversed(range(len(whole[0]) + 1)):
+        os.truncate(path, cut)
         saved = SavedRows(path)
         assert saved.end == ends[len(saved)] == max(end for end in ends if end <= cut)
     for damaged in (lines[:4], [*lines[:5], lines[5][:-1]], [lines[0], b"\0" * 50 + b"\n", *lines[2:]]):
@@ -198,12 +199,18 @@ def test_twenty_kills_and_a_full_disk(bench):
     pause = "+stages.decode.pause=0.0005"
     expected, path, draw = bench.undisturbed(pause), bench.output / "results.jsonl", random.Random(0)
     kept = set()
+    server = multiprocessing.get_context("forkserver")  # It spares each start a second of imports.
+    server.set_forkserver_preload(["pytest", "pipeline.compose", "pipeline.runner", "pipeline.models.hub"])
     for _ in range(20):
-        with bench.start(pause) as process:
-            wait_for_growth(bench, process, draw.randrange(1, 12_000))
+        process = server.Process(target=pipeline.run, args=[bench.options(pause)])
+        process.start()
+        try:
+            wait_for_growth(path, process.is_alive, draw.randrange(1, 12_000))
             time.sleep(draw.random() * 0.003)
+        finally:
             process.kill()
-        assert process.returncode == -signal.SIGKILL
+            process.join()
+        assert process.exitcode == -signal.SIGKILL
         lines = path.read_bytes()[: SavedRows(path).end].splitlines()
         assert len(set(lines)) == len(lines) and kept <= set(lines)
         kept = set(lines)
@@ -239,7 +246,7 @@ def test_a_second_run_is_refused_and_ctrl_c_keeps_the_rows(bench):
     pause = "+stages.decode.pause=0.1"
     with bench.start(pause, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
         try:
-            wait_for_growth(bench, process, 1500)
+            wait_for_growth(bench.output / "results.jsonl", lambda: process.poll() is None, 1500)
             with pytest.raises(JobError, match="another run is using"):
                 bench.run(pause)
         finally:
@@ -253,7 +260,9 @@ def test_a_second_run_is_refused_and_ctrl_c_keeps_the_rows(bench):
     assert bench.results() and not (bench.output / "summary.json").exists()
 
 
-@pytest.mark.parametrize("late", [{"extra": [1]}, {"k": "text"}, {"o": {"a": 1, "b": 2}}, {}], ids=str)
+@pytest.mark.parametrize(
+    "late", [{"extra": [1]}, {"k": "text"}, {"day": "unknown"}, {"o": {"a": 1, "b": 2}}, {}], ids=str
+)
 def test_results_open_in_datasets_and_pandas_when_late_rows_differ(bench, monkeypatch, late):
     import datasets
     import pandas
@@ -263,14 +272,16 @@ def test_results_open_in_datasets_and_pandas_when_late_rows_differ(bench, monkey
     head = 20_000
     monkeypatch.setattr(columns, "HEAD_BYTES", head)
     monkeypatch.setattr(run_folder, "HEAD_BYTES", head)
-    rows = [{"prompt": f"row {i}", "k": i, "o": {"a": 1}} for i in range(200)]
+    rows = [{"prompt": f"row {i}", "k": i, "day": "2020-01-01", "o": {"a": 1}} for i in range(200)]
     rows.append(rows[0] | late)
     bench.write(*rows)
     bench.run()
     path = str(bench.output / "results.jsonl")
     table = datasets.Dataset.from_json(path, chunksize=head, cache_dir=str(bench.folder / "cache"))
-    assert list(table["input"])[1:] == list(pandas.read_json(path, lines=True)["input"])[1:] == rows[1:]
-    assert table[0]["input"] == rows[0] | ({columns.MARK: None} if late else {})
+    assert list(table["text"]) == [row["prompt"] for row in rows]
+    assert not late or table[-1]["input"] == rows[-1]
+    first = rows[0] | ({columns.MARK: None} if late else {})
+    assert list(pandas.read_json(path, lines=True)["input"]) == [first, *rows[1:]]
 
     before = bench.files()
     assert bench.run()["rows"]["resumed"] == 201 and bench.files() == before

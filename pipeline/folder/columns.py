@@ -6,7 +6,9 @@ takes anything. So when only later rows differ, one extra null key in the first 
 """
 
 import json
+import re
 from collections.abc import Iterable, Iterator
+from datetime import date
 from typing import Any
 
 from pipeline.folder.lines import encode
@@ -15,6 +17,7 @@ HEAD_BYTES = 10 << 20
 MARK = "_fields_vary"
 COLUMNS = ("input", "json", "response")
 _MARK_BYTES = MARK.encode()
+_DATE = re.compile(r"\d{4}-\d\d-\d\d[ T\d:Z+-]*")
 
 
 def late_columns(rows: Iterable[bytes]) -> set[str]:
@@ -56,9 +59,13 @@ def marked(row: bytes, columns: set[str]) -> bytes:
 
 
 def _shape(value: Any, path: tuple) -> Iterator[tuple]:
-    """Each path in the value, and again with its type unless it is null, which fits any type."""
+    """Each path in the value, and again with each type that a column made for it would take."""
     yield path
-    if value is not None:
+    if isinstance(value, str):
+        yield *path, date  # Arrow makes a column of dates a timestamp, which takes no other text.
+    if isinstance(value, float):
+        yield *path, int
+    if value is not None and not (isinstance(value, str) and _DATE.fullmatch(value)):
         yield *path, type(value)
     if isinstance(value, dict):
         for key, child in value.items():

@@ -76,7 +76,7 @@ def _digest(text: str) -> int:
 
 
 def _result(row: Row, sample: int, answer: Answer) -> dict[str, Any]:
-    record = {
+    record: dict[str, Any] = {
         "id": row.id,
         "sample": sample,
         "input": row.input,

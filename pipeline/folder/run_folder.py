@@ -33,7 +33,7 @@ class RunFolder:
 
     def __init__(self, path: Path, job: Job, saved: SavedRows, results: Log, errors: Log) -> None:
         self.path = path
-        self.first_error: str | None = None
+        self.first_failed: Row | None = None
         self.superseded = 0
         self._job, self._saved, self._results, self._errors = job, saved, results, errors
         # By position in the input: what became of the row, and where its lines are.
@@ -69,7 +69,8 @@ class RunFolder:
         else:
             self._append(row, _FAILED, self._errors, error_line(row, row.error))
             self._job.stats.rows.failed += 1
-            self.first_error = self.first_error or f"{row.source} line {row.line}: {row.error}"
+            if self.first_failed is None or row.position < self.first_failed.position:
+                self.first_failed = row
 
     def put_in_order(self) -> None:
         """Rewrite both files in input order, without the answers to rows that changed or left the input."""

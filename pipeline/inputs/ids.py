@@ -2,6 +2,9 @@
 
 import json
 import os
+from array import array
+from bisect import bisect_left
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +17,38 @@ from pipeline.records import Row
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
+class _Table:
+    """A map from texts, by their 64-bit hashes, to ints. An entry takes 16 bytes, and 120 in a dict."""
+
+    def __init__(self) -> None:
+        self._shelves: dict[int, tuple[array, array]] = defaultdict(lambda: (array("Q"), array("q")))
+
+    def slot(self, text: str) -> tuple[array, int]:
+        """The array and index of the text's value, which starts as 0."""
+        key = xxh3_64_intdigest(text.encode())
+        keys, values = self._shelves[key % 8192]
+        at = bisect_left(keys, key)
+        if at == len(keys) or keys[at] != key:
+            keys.insert(at, key)
+            values.insert(at, 0)
+        return values, at
+
+
 class Ids:
-    """Gives out the ids of one pass over the input. It keeps a short hash of each, never the id itself."""
+    """Gives out the ids of one pass over the input."""
 
     def __init__(self) -> None:
         self._files: list[Path] = []
-        self._first_use: dict[int, int] = {}
-        """The index in `_files` and the line, in one int, since a tuple would double the memory."""
-        self._copies: dict[int, int] = {}
+        self._first_use = _Table()
+        """The index in `_files` above the line's 32 bits."""
+        self._copies = _Table()
 
     def assign(self, row: Row, text: str) -> None:
         """Set `row.id`, and `row.error` if its own is repeated or unfit. `text` is its line."""
         name = "custom_id" if row.batch else "id"
         own = row.input.get(name)
-        if isinstance(own, float) and own.is_integer():  # pandas writes 7 as 7.0 in a column that has gaps.
-            own = int(own)
+        if isinstance(own, float) and own.is_integer() and abs(own) < 2**53:
+            own = int(own)  # pandas writes 7 as 7.0 in a column that has gaps.
         if own is None or own == "":
             row.id = self._derive(row.input or text)
         elif type(own) not in (str, int):
@@ -43,19 +63,19 @@ class Ids:
         """Where the row's id was used before, if it was."""
         if not self._files or self._files[-1] is not row.source:
             self._files.append(row.source)
-        here = (len(self._files) - 1) << 32 | row.line
-        first = self._first_use.setdefault(_key(str(row.id)), here)
-        if first == here:
+        uses, at = self._first_use.slot(str(row.id))
+        if not uses[at]:
+            uses[at] = (len(self._files) - 1) << 32 | row.line
             return None
-        file, line = divmod(first, 2**32)
+        file, line = divmod(uses[at], 2**32)
         return f"line {line}" if self._files[file] is row.source else f"line {line} of {self._files[file]}"
 
     def _derive(self, content: Any) -> str:
         """An id from the row's content, so that adding, removing or mending other lines leaves it alone."""
         name = "row-" + xxh3_64_hexdigest(_sorted_json(content).encode())
-        key = _key(name)
-        copy = self._copies[key] = self._copies.get(key, 0) + 1
-        return name if copy == 1 else f"{name}-{copy}"
+        copies, at = self._copies.slot(name)
+        copies[at] += 1
+        return name if copies[at] == 1 else f"{name}-{copies[at]}"
 
 
 def digest(row: Row) -> int:
@@ -71,8 +91,3 @@ def digest(row: Row) -> int:
             except OSError:
                 state.update(b"unreadable")  # Preprocess tells the user why.
     return state.intdigest()
-
-
-def _key(text: str) -> int:
-    # Python holds an int of 60 bits in 32 bytes, and one of 64 in 48.
-    return xxh3_64_intdigest(text.encode(errors="replace")) >> 4

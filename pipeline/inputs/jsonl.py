@@ -53,7 +53,8 @@ def parse_line(line: str) -> dict[str, Any]:
     except UnicodeEncodeError as error:
         raise RowError("invalid_json", "the line has a \\u escape that is half of a character") from error
     except ValueError as error:
-        raise RowError("invalid_json", "the line has a number that is too large") from error
+        message = "the line has a number that does not fit in 64 bits; write it as a string"
+        raise RowError("invalid_json", message) from error
     if too_deep:
         raise RowError("too_deep", f"the line nests deeper than the limit of {MAX_DEPTH} levels")
     if not isinstance(fields, dict):
@@ -79,10 +80,17 @@ def finite_float(text: str) -> float:
     return number
 
 
+def _integer(text: str) -> int:
+    """One integer past 64 bits would keep pandas and `datasets` from opening the whole of the results."""
+    if not -(2**63) <= (number := int(text)) < 2**64:
+        raise ValueError(f"{text:.20} is too large")
+    return number
+
+
 def _constant(name: str) -> None:
     """Python writes a table's empty cell as NaN, which is not JSON. It is read as null."""
     if name != "NaN":
         raise ValueError(f"{name} is too large")
 
 
-_decode = json.JSONDecoder(parse_float=finite_float, parse_constant=_constant).decode
+_decode = json.JSONDecoder(parse_int=_integer, parse_float=finite_float, parse_constant=_constant).decode
