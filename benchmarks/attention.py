@@ -60,9 +60,7 @@ def ours_ms(
     fill(backend, store, lanes, length - 1)
     own, table = KV(noise(rows, HEADS, 1, dim), noise(rows, HEADS, 1, dim)), mx.array(lanes)
     scoring = Scoring(dim**-0.5)
-    return chained_ms(
-        lambda q: backend.decode(store, q, own, table, scoring), noise(rows, QUERY_HEADS, 1, dim)
-    )
+    return chained_ms(lambda q: backend.decode(store, q, own, table, scoring), noise(rows, QUERY_HEADS, 1, dim))
 
 
 def mlx_ms(rows: int, length: int, dim: int, masked: bool = False) -> float:
@@ -104,8 +102,6 @@ def run() -> Iterator[Result]:
     ):
         peer = best_bf16(rows, length, dim)
         for bits in all_bits:
-            chosen, name = (
-                (widths("full"), "full") if bits == 16 else (widths("turboquant", bits), f"{bits} bits")
-            )
+            chosen, name = (widths("full"), "full") if bits == 16 else (widths("turboquant", bits), f"{bits} bits")
             what = f"Decode attention, {name}, {rows} x {length:,}, heads of {dim}"
             yield Result(what, "ms", ours_ms(chosen, rows, length, dim), *peer)

@@ -70,9 +70,7 @@ def photos(count: int, folder: Path) -> None:
     processor = job.checkpoint.processor
     prompt = apply_chat_template(processor, job.checkpoint.config, QUESTION, num_images=1)
     peer = rate((prepare_inputs(processor, images=[path], prompts=prompt) for path in paths), count)
-    print(
-        f"photos a second: {ours:.1f}, or {small:.1f} at max_side=512 (mlx-vlm's prepare_inputs: {peer:.1f})"
-    )
+    print(f"photos a second: {ours:.1f}, or {small:.1f} at max_side=512 (mlx-vlm's prepare_inputs: {peer:.1f})")
 
 
 def main() -> None:

@@ -45,9 +45,7 @@ def run_command(rows: list[dict[str, Any]], model: Path, *options: str) -> dict[
     folder = Path(mkdtemp(dir=scratch().name))
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     paths = [f"input={folder / 'rows.jsonl'}", f"output={folder / 'run'}", f"model.path={model}"]
-    subprocess.run(
-        [sys.executable, "-m", "pipeline", *paths, "sampling.ignore_eos=true", *options], check=True
-    )
+    subprocess.run([sys.executable, "-m", "pipeline", *paths, "sampling.ignore_eos=true", *options], check=True)
     return json.loads((folder / "run" / "summary.json").read_text())
 
 

@@ -32,9 +32,7 @@ def check_rows(rows: Iterator[Row], job: Job) -> dict[str, Any]:
         prompt += length
         completion += sampling.n * sampling.max_tokens
         for _ in range(min(sampling.n, batch)):
-            (heapq.heappush if len(longest) < batch else heapq.heappushpop)(
-                longest, length + sampling.max_tokens
-            )
+            (heapq.heappush if len(longest) < batch else heapq.heappushpop)(longest, length + sampling.max_tokens)
 
     memory = _memory(job, longest)
     tqdm.write(f"{counts.ok:,} of {counts.total:,} rows can run.")
@@ -46,9 +44,7 @@ def check_rows(rows: Iterator[Row], job: Job) -> dict[str, Any]:
     )
     least = memory["weight_bytes"] + memory["kv_bytes_longest_row"]
     if job.config.memory_gb is not None and least > job.config.memory_gb * 1e9:
-        tqdm.write(
-            f"The longest row needs {gigabytes(least)} or more, above memory_gb={job.config.memory_gb:g}."
-        )
+        tqdm.write(f"The longest row needs {gigabytes(least)} or more, above memory_gb={job.config.memory_gb:g}.")
     return {
         "rows": {"total": counts.total, "ok": counts.ok, "failed": counts.failed},
         "tokens": {"prompt": prompt, "completion_at_most": completion},

@@ -47,12 +47,8 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("overrides", nargs="*", metavar="option=value", help="see below")
-    parser.add_argument(
-        "-m", "--multirun", action="store_true", help="a job for each combination of a,b,c values"
-    )
-    parser.add_argument(
-        "-cd", "--config-dir", metavar="DIR", help="your own model/, cache/ and stages/ presets"
-    )
+    parser.add_argument("-m", "--multirun", action="store_true", help="a job for each combination of a,b,c values")
+    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="your own model/, cache/ and stages/ presets")
     return parser
 
 

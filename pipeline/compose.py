@@ -73,9 +73,7 @@ def _parse(text: str, sweep: bool) -> Override:
         quoted = override and isinstance(override._value, QuotedString)
         override = _try_parse(f"{key}={_literal(override.value() if override and quoted else value)}")
     elif name in PATHS and value != "null":
-        if override is None or not (
-            isinstance(override.value(), str) or (sweep and override.is_sweep_override())
-        ):
+        if override is None or not (isinstance(override.value(), str) or (sweep and override.is_sweep_override())):
             override = _try_parse(f"{key}={_quoted(value)}")
     elif name == "sampling.stop" and not (sweep and override and override.is_sweep_override()):
         try:
@@ -83,13 +81,9 @@ def _parse(text: str, sweep: bool) -> Override:
         except ValueError:
             stop = value if override is None else override.value()
         if isinstance(stop, str) or (isinstance(stop, list) and all(isinstance(item, str) for item in stop)):
-            override = _try_parse(
-                f"{key}=[{','.join(map(_literal, [stop] if isinstance(stop, str) else stop))}]"
-            )
+            override = _try_parse(f"{key}=[{','.join(map(_literal, [stop] if isinstance(stop, str) else stop))}]")
     if override is None:
-        raise JobError(
-            f"cannot read {text!r}; put a value with special characters in quotes: \"{key}='...'\""
-        )
+        raise JobError(f"cannot read {text!r}; put a value with special characters in quotes: \"{key}='...'\"")
     return override
 
 
@@ -121,12 +115,8 @@ def _check_name(name: str) -> None:
     for option, value in (asdict(Config()) | {"sampling": asdict(Sampling())}).items():
         known |= {option, *(f"{option}.{field}" for field in (value if isinstance(value, dict) else ()))}
     if name not in known and not name.startswith(("stages.", "sampling.logit_bias.")):
-        close = difflib.get_close_matches(name, known, n=1) or sorted(
-            k for k in known if k.endswith(f".{name}")
-        )
-        raise JobError(
-            f"{name} is not an option; " + (f"did you mean {close[0]}?" if close else "see --help")
-        )
+        close = difflib.get_close_matches(name, known, n=1) or sorted(k for k in known if k.endswith(f".{name}"))
+        raise JobError(f"{name} is not an option; " + (f"did you mean {close[0]}?" if close else "see --help"))
 
 
 @contextmanager
@@ -141,9 +131,7 @@ def _hydra() -> Iterator[None]:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         hint = "; model.path takes a hub id or a folder" if group.startswith("model") else ""
         if error.options:
-            raise JobError(
-                f"{group} must be one of {', '.join(error.options)}, not {name!r}{hint}"
-            ) from error
+            raise JobError(f"{group} must be one of {', '.join(error.options)}, not {name!r}{hint}") from error
         raise JobError(f"there is no preset {error.missing_cfg_file}{hint}") from error
     except (HydraException, OmegaConfBaseException) as error:
         cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error

@@ -16,6 +16,7 @@ from pipeline.sampling.options import Sampling
 from pipeline.stats import Stats
 
 if TYPE_CHECKING:
+    from pipeline.engine.engine import Engine
     from pipeline.folder.run_folder import RunFolder
     from pipeline.inputs.sources import Input
     from pipeline.models.checkpoint import Checkpoint
@@ -51,7 +52,7 @@ class Job:
             return Checkpoint.open(self.config.model.path)
 
     @cached_property
-    def engine(self) -> Any:
+    def engine(self) -> Engine:
         """Loads the weights, so a stage asks for it only once it holds a row to answer."""
         from pipeline.engine.start import start_engine
 

@@ -18,9 +18,7 @@ FORMAT = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} rows [{elapsed}, {remaining}
 def show_progress(stats: Stats, total: int) -> Iterator[None]:
     """A thread draws `stats`, so the figures move while long rows run and the stages pay nothing for them."""
     terminal = sys.stderr.isatty()
-    bar = tqdm(
-        total=total, bar_format=FORMAT, smoothing=0, dynamic_ncols=True, leave=False, disable=not terminal
-    )
+    bar = tqdm(total=total, bar_format=FORMAT, smoothing=0, dynamic_ncols=True, leave=False, disable=not terminal)
     started, stop = time.monotonic(), threading.Event()
 
     def draw() -> None:
@@ -34,9 +32,7 @@ def show_progress(stats: Stats, total: int) -> Iterator[None]:
                 bar.n, bar.initial = done, rows.resumed
                 bar.set_postfix_str(notes)
             else:
-                line = tqdm.format_meter(
-                    done, total, elapsed, bar_format=FORMAT, postfix=notes, initial=rows.resumed
-                )
+                line = tqdm.format_meter(done, total, elapsed, bar_format=FORMAT, postfix=notes, initial=rows.resumed)
                 print(line, file=sys.stderr)
 
     thread = threading.Thread(target=draw, daemon=True)

@@ -17,9 +17,7 @@ if TYPE_CHECKING:
 def closing_summary(stats: Stats, folder: RunFolder) -> str:
     rows, seconds = stats.rows, stats.seconds
     resumed = f" ({rows.resumed:,} from an earlier run)" if rows.resumed else ""
-    lines = [
-        f"Answered {rows.ok:,} of {rows.total:,} rows{resumed} in {tqdm.format_interval(seconds.total)}."
-    ]
+    lines = [f"Answered {rows.ok:,} of {rows.total:,} rows{resumed} in {tqdm.format_interval(seconds.total)}."]
     if stats.tokens.completion:
         speed = stats.tokens.completion / (seconds.total - seconds.load)
         lines.append(
@@ -34,13 +32,9 @@ def closing_summary(stats: Stats, folder: RunFolder) -> str:
     if any(flawed.values()):
         lines.append("Worth a look: " + ", ".join(f"{n:,} {what}" for what, n in flawed.items() if n) + ".")
     if folder.superseded:
-        lines.append(
-            f"{folder.superseded:,} rows changed or left the input; old answers: {folder.path / SUPERSEDED}"
-        )
+        lines.append(f"{folder.superseded:,} rows changed or left the input; old answers: {folder.path / SUPERSEDED}")
     if row := folder.first_failed:
-        lines.append(
-            printable(f"{rows.failed:,} failed. The first is {row.source} line {row.line}: {row.error}")
-        )
+        lines.append(printable(f"{rows.failed:,} failed. The first is {row.source} line {row.line}: {row.error}"))
         lines.append(f"Errors:  {folder.path / ERRORS}")
     lines.append(f"Results: {folder.path / RESULTS}")
     return "\n".join(lines)
@@ -48,13 +42,9 @@ def closing_summary(stats: Stats, folder: RunFolder) -> str:
 
 def resume_hint(job: Job, folder: RunFolder) -> str:
     command = (
-        "The same command"
-        if job.config.output
-        else f"The same command with {shlex.quote(f'output={folder.path}')}"
+        "The same command" if job.config.output else f"The same command with {shlex.quote(f'output={folder.path}')}"
     )
-    return (
-        f"{job.stats.rows.ok:,} answered rows are safe in {folder.path / RESULTS}. {command} does the rest."
-    )
+    return f"{job.stats.rows.ok:,} answered rows are safe in {folder.path / RESULTS}. {command} does the rest."
 
 
 def gigabytes(size: float) -> str:

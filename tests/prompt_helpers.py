@@ -20,8 +20,7 @@ from pipeline.stages.preprocess import Preprocess
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
-    "{{ '<turn>assistant\n' }}"
+    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}</s>{% endfor %}{{ '<turn>assistant\n' }}"
 )
 
 checkpoint = cache(Checkpoint.open)
@@ -65,9 +64,7 @@ def write_json(folder, **files):
         (folder / f"{name}.json").write_text(json.dumps(content))
 
 
-def tiny_checkpoint(
-    folder, template=TEMPLATE, special=(), plain=("<turn>",), config=None, **tokenizer_config
-):
+def tiny_checkpoint(folder, template=TEMPLATE, special=(), plain=("<turn>",), config=None, **tokenizer_config):
     """A token for each byte, and <s> before every text. `plain` tokens are added, but not as special."""
     folder.mkdir(exist_ok=True)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -31,9 +31,7 @@ class Parse:
             if row.error is None:
                 try:
                     row.request = parse_request(row, job)
-                    if missing := [
-                        path for path in row.request.images if path[0] == "/" and not os.path.exists(path)
-                    ]:
+                    if missing := [path for path in row.request.images if path[0] == "/" and not os.path.exists(path)]:
                         raise RowError("bad_image", f"{missing[0]} is missing")
                     row.prompt = Prompt(list(last_text(row.request).encode()))
                 except RowError as error:

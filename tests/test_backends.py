@@ -56,9 +56,7 @@ def attention64(queries, keys, values, scoring, window):
     """(query heads, L, D) against (H, T, D), the queries being the last L."""
     keys, values = (np.repeat(x, len(queries) // len(x), axis=0) for x in (keys, values))
     age = np.arange(keys.shape[1])[-queries.shape[1] :, None] - np.arange(keys.shape[1])
-    weights = np.exp(queries @ keys.swapaxes(1, 2) * scoring.scale) * (
-        (age >= 0) & (age < (window or np.inf))
-    )
+    weights = np.exp(queries @ keys.swapaxes(1, 2) * scoring.scale) * ((age >= 0) & (age < (window or np.inf)))
     sinks = 0 if scoring.sinks is None else np.exp(numbers(scoring.sinks))[:, None, None]
     return weights / (weights.sum(-1, keepdims=True) + sinks) @ values
 
@@ -103,14 +101,10 @@ class Batch:
             held = [numbers(x.astype(self.form.exact_dtype)) for x in exact]
             if pages := coded_pages(length + step):
                 span = slice(ANCHORS, page_start(pages))
-                coded = self.form.decode(
-                    self.form.encode(*(mx.unflatten(x[:, span], 1, (-1, PAGE)) for x in exact))
-                )
+                coded = self.form.decode(self.form.encode(*(mx.unflatten(x[:, span], 1, (-1, PAGE)) for x in exact)))
                 for side, decoded in zip(held, coded, strict=True):
                     side[:, span] = numbers(mx.flatten(decoded, 1, 2))
-            answers.append(
-                attention64(numbers(self.queries[step, lane]), *held, self.scoring, self.form.window)
-            )
+            answers.append(attention64(numbers(self.queries[step, lane]), *held, self.scoring, self.form.window))
         return np.stack(answers)
 
 
@@ -120,7 +114,11 @@ def kernels_for(form):
 
 def tolerance(form):
     # Above 4 bits, two sizes of a vector often fit the table equally well, and rounding picks between them.
-    return {mx.float32: 2e-3 if form.compressed and form.widths.keys > 4 else 1e-4, mx.float16: 2e-3, mx.bfloat16: 8e-3}[form.dtype]
+    return {
+        mx.float32: 2e-3 if form.compressed and form.widths.keys > 4 else 1e-4,
+        mx.float16: 2e-3,
+        mx.bfloat16: 8e-3,
+    }[form.dtype]
 
 
 @pytest.mark.parametrize(("form", "group", "sinks"), CASES)
@@ -165,9 +163,7 @@ def test_fused_write_and_expand_match_reference(form, group, sinks):
         assert relative_error(batch.step(Reference(), store, 0), batch.step(Reference(), expected, 0)) < 1e-6
         if form.window is None:
             lanes = mx.contiguous(batch.lanes()[-2:])
-            for found, wanted in zip(
-                backend.expand(store, lanes, 2), Reference().expand(store, lanes, 2), strict=True
-            ):
+            for found, wanted in zip(backend.expand(store, lanes, 2), Reference().expand(store, lanes, 2), strict=True):
                 assert relative_error(numbers(found), numbers(wanted)) < tolerance(form)
 
 
@@ -176,8 +172,7 @@ def test_fused_write_and_expand_match_reference(form, group, sinks):
 def test_causal_matches_float64(form, group, sinks, tokens, past):
     batch = Batch(form, group, sinks)
     runs = [
-        KV(*(batch.random(rows, form.heads, count, form.dim) for _ in "kv"))
-        for rows, count in [*past, (2, tokens)]
+        KV(*(batch.random(rows, form.heads, count, form.dim) for _ in "kv")) for rows, count in [*past, (2, tokens)]
     ]
     queries = batch.random(2, form.heads * group, tokens, form.dim)
     whole = [

@@ -149,9 +149,7 @@ def test_a_folder_that_is_no_model(tmp_path, damage, cause):
 
 
 # mlx-vlm's processor for GOT asks transformers to trust the checkpoint's code.
-@pytest.mark.parametrize(
-    "config", [{"model_type": "custom"}, {"model_type": "got", "vision_config": {"a": 1}}]
-)
+@pytest.mark.parametrize("config", [{"model_type": "custom"}, {"model_type": "got", "vision_config": {"a": 1}}])
 def test_a_checkpoints_code_never_runs(tmp_path, config):
     auto_map = {"AutoTokenizer": ["custom.Custom", None]}
     tiny_checkpoint(tmp_path, config=config, auto_map=auto_map, tokenizer_class="Custom")

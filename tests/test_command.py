@@ -185,9 +185,7 @@ def test_a_stage_from_the_command_line_runs_before_write(bench):
 def test_a_stage_graph_from_the_users_folder(bench):
     (bench.folder / "mine/stages").mkdir(parents=True)
     graph = (
-        (CONF / "stages/default.yaml")
-        .read_text()
-        .replace("write:", f"shout: {{_target_: {__name__}.Shout}}\nwrite:")
+        (CONF / "stages/default.yaml").read_text().replace("write:", f"shout: {{_target_: {__name__}.Shout}}\nwrite:")
     )
     (bench.folder / "mine/stages/loud.yaml").write_text(graph)
     assert main(["--config-dir", "mine", *bench.options("stages=loud")]) == 0

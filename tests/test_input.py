@@ -45,9 +45,7 @@ def test_the_forms_of_a_row(bench):
         ([{"role": "system", "content": "Own."}, user([text("See"), IMAGE])], [str(photo)], 9),
         ([system, user([IMAGE, text("This")])], [str(photo)], 9),
     ]
-    assert [line["input"] for line in bench.results()] == list(
-        map(json.loads, bench.input.read_text().splitlines())
-    )
+    assert [line["input"] for line in bench.results()] == list(map(json.loads, bench.input.read_text().splitlines()))
     assert repr(bench.results()[0]["id"]) == "7"
 
 
@@ -210,9 +208,7 @@ def test_batch_lines_come_back_in_openais_shapes(bench):
         {"type": "json_object"},
     ]
     bench.write(
-        batch_line(
-            "a", "Hello", n=2, logprobs=True, top_logprobs=2, max_completion_tokens=3, stream=False, stop=None
-        ),
+        batch_line("a", "Hello", n=2, logprobs=True, top_logprobs=2, max_completion_tokens=3, stream=False, stop=None),
         batch_line(
             "b",
             [text("See"), {"type": "image_url", "image_url": {"url": DATA}}],

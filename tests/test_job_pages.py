@@ -52,9 +52,7 @@ def test_extraction(run_page):
 
 def test_openai_batch(run_page):
     lines = run_page("openai-batch.md", SMALL)
-    capital, names, total = (
-        ChatCompletion.model_validate(line["response"]["body"], strict=True) for line in lines
-    )
+    capital, names, total = (ChatCompletion.model_validate(line["response"]["body"], strict=True) for line in lines)
     assert "Paris" in capital.choices[0].message.content
     assert len(capital.choices[0].logprobs.content[0].top_logprobs) == 2
     assert len(names.choices) == 2

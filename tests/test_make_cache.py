@@ -1,5 +1,7 @@
 """The cache on its own, inside the libraries' code."""
 
+from itertools import pairwise
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -26,7 +28,7 @@ def gap(a, b):
 def test_any_mix_of_chunks_and_steps_gives_the_models_own_logits(model, codec, bound):
     batch, cache = tokens(2, 300), make_cache(model, codec, bits=8)
     cuts = [0, 2, 3, 66, 67, 68, 69, 170, 171, 300]
-    parts = [model(batch[:, start:end], cache=cache) for start, end in zip(cuts, cuts[1:], strict=False)]
+    parts = [model(batch[:, start:end], cache=cache) for start, end in pairwise(cuts)]
     assert gap(mx.concatenate(parts, axis=1), model(batch)) < bound
 
 

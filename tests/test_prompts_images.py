@@ -178,9 +178,7 @@ def press_profile():
     ramp, identity = bytes(range(256)), struct.pack(">9i", *(65536 * np.eye(3, dtype=int)).flat)
     colours = b"\x80\x80\x80" * 15 + b"\x00\x80\x80"
     table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + ramp * 4 + colours + ramp * 3
-    header = struct.pack(">I4xI12s12x4s", 144 + len(table), 0x02100000, b"prtrCMYKLab ", b"acsp").ljust(
-        128, b"\0"
-    )
+    header = struct.pack(">I4xI12s12x4s", 144 + len(table), 0x02100000, b"prtrCMYKLab ", b"acsp").ljust(128, b"\0")
     return header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
 
 

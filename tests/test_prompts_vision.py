@@ -147,9 +147,7 @@ def test_raw_prompts_hold_their_own_placeholders(model, tmp_path):
         {"prompt": f"{mark}A photo of"},
         prompt__chat=False,
     )
-    expected = mlx_vlm.prepare_inputs(
-        found.processor, [path], prompts=f"{mark}A photo of", add_special_tokens=True
-    )
+    expected = mlx_vlm.prepare_inputs(found.processor, [path], prompts=f"{mark}A photo of", add_special_tokens=True)
     assert good.prompt.tokens.tolist() == expected["input_ids"][0].tolist()
     assert "ends in an image" in last.error.message
     assert "0 for 1" in absent.error.message and "1 for 0" in spare.error.message
@@ -157,9 +155,7 @@ def test_raw_prompts_hold_their_own_placeholders(model, tmp_path):
 
 @pytest.mark.parametrize(("max_side", "tiles"), [(300, 1), (512, 1), (1000, 1), (1024, 5)])
 def test_max_side_bounds_smolvlms_tiles(tmp_path, max_side, tiles):
-    prompt = prompt_of(
-        SMOLVLM, {"prompt": "Hi", "image": photo(tmp_path / "a.png")}, images__max_side=max_side
-    )
+    prompt = prompt_of(SMOLVLM, {"prompt": "Hi", "image": photo(tmp_path / "a.png")}, images__max_side=max_side)
     assert prompt.media["pixel_values"].shape == (1, tiles, 3, 512, 512)
     assert (prompt.tokens == checkpoint(SMOLVLM).image_token).sum() == 64 * tiles
 
@@ -167,9 +163,7 @@ def test_max_side_bounds_smolvlms_tiles(tmp_path, max_side, tiles):
 @pytest.mark.parametrize("size", [(900, 600), (90, 900), (60, 60), (900, 9)])
 def test_max_side_bounds_qwens_patches(tmp_path, size):
     qwen(tmp_path, "qwen3_vl")
-    prompt = prompt_of(
-        tmp_path, {"prompt": "Hi", "image": photo(tmp_path / "a.png", *size)}, images__max_side=250
-    )
+    prompt = prompt_of(tmp_path, {"prompt": "Hi", "image": photo(tmp_path / "a.png", *size)}, images__max_side=250)
     assert min(max(size), 224) <= prompt.media["image_grid_thw"].max() * 16 <= 250
 
 
@@ -177,9 +171,7 @@ def test_the_digest_follows_the_images_alone(tmp_path):
     a, b = photo(tmp_path / "a.png"), photo(tmp_path / "b.png", seed=1)
     uri = "data:image/png;base64," + base64.b64encode(Path(a).read_bytes()).decode()
     groups = [[a], [b], [a, b], [b, a], [], [uri]]
-    rows = prepare(
-        SMOLVLM, *({"prompt": str(n), "images": g} for n, g in enumerate(groups)), images__max_side=512
-    )
+    rows = prepare(SMOLVLM, *({"prompt": str(n), "images": g} for n, g in enumerate(groups)), images__max_side=512)
     digests = [row.prompt.media_digest for row in rows]
     assert len(set(digests)) == 5 and digests[5] == digests[0] and digests[4] == 0
     assert all(0 <= digest < 1 << 63 for digest in digests)

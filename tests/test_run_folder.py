@@ -24,11 +24,7 @@ def bench(tmp_path):
 
 def mixed_rows(count):
     for i in range(count):
-        yield (
-            "broken"
-            if i % 97 == 50
-            else {"prompt": f"é {i % 40}", "sampling": {"n": 1 + i % 3, "temperature": 1}}
-        )
+        yield ("broken" if i % 97 == 50 else {"prompt": f"é {i % 40}", "sampling": {"n": 1 + i % 3, "temperature": 1}})
 
 
 def size(path):
@@ -45,9 +41,7 @@ def wait_for_growth(path, is_alive, by):
 def test_json_only_for_an_answer_that_finished_and_parses(bench):
     (bench.folder / "schema.json").write_text("{}")
     prompts = ['{"a": [1]}', "1234567890125", '{"a":', "NaN", "1e999", "null"]
-    bench.write(
-        *({"prompt": prompt} for prompt in prompts), {"prompt": "9" * 30, "sampling": {"max_tokens": 30}}
-    )
+    bench.write(*({"prompt": prompt} for prompt in prompts), {"prompt": "9" * 30, "sampling": {"max_tokens": 30}})
     bench.run(f"sampling.schema={bench.folder}/schema.json", "sampling.max_tokens=12")
     assert [line.get("json", "none") for line in bench.results()] == [{"a": [1]}, *["none"] * 4, None, 1e30]
 
@@ -103,9 +97,7 @@ def test_new_changed_and_failed_rows_run_again(bench):
     assert bench.run()["rows"]["resumed"] == 1
     assert [row.id for row in seen] == ["new", "photo", "part", "failed", "edited", "spoilt"]
     assert bench.files() == bench.undisturbed()
-    set_aside = {
-        json.loads(line)["id"] for line in (bench.output / "superseded.bak").read_text().splitlines()
-    }
+    set_aside = {json.loads(line)["id"] for line in (bench.output / "superseded.bak").read_text().splitlines()}
     assert set_aside == {"photo", "part", "edited", "gone", "spoilt"}
 
 
@@ -150,9 +142,7 @@ def test_what_may_change(bench):
     assert bench.run("prompt.template={{ prompt }}!")["rows"]["ok"] == 1  # Nothing was answered before.
     (bench.folder / "prompt.j2").write_text("{{ prompt }}!\n")
     bench.input = bench.input.rename(bench.folder / "moved.jsonl")
-    summary = bench.run(
-        f"prompt.file={bench.folder}/prompt.j2", "batch_size=2", "memory_gb=3", "cache.bits=2"
-    )
+    summary = bench.run(f"prompt.file={bench.folder}/prompt.j2", "batch_size=2", "memory_gb=3", "cache.bits=2")
     assert summary["rows"]["resumed"] == 1
 
 
@@ -216,9 +206,7 @@ def test_twenty_kills_and_a_full_disk(bench):
         kept = set(lines)
 
     limit = (size(path) + len(expected[0])) // 2
-    with bench.start(
-        pause, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-    ) as process:
+    with bench.start(pause, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))) as process:
         hint, error = process.stderr.read().splitlines()
     assert process.returncode == 2 and error.startswith(f"error: cannot write {path}") and "safe" in hint
     assert SavedRows(path).end == size(path) > limit - 2000
@@ -252,11 +240,7 @@ def test_a_second_run_is_refused_and_ctrl_c_keeps_the_rows(bench):
         finally:
             process.send_signal(signal.SIGINT)
         message = process.stderr.read()
-    assert (
-        process.returncode == 130
-        and "The same command does the rest" in message
-        and "Traceback" not in message
-    )
+    assert process.returncode == 130 and "The same command does the rest" in message and "Traceback" not in message
     assert bench.results() and not (bench.output / "summary.json").exists()
 
 

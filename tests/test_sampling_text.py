@@ -18,9 +18,7 @@ def answer_to(text, then=(END,), **options):
 
 def sentencepiece(strip):
     names = ["<unk>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "▁▁", "▁a", "b", "▁世", "\n"]
-    backend = Tokenizer(
-        models.BPE({name: number for number, name in enumerate(names)}, [], byte_fallback=True)
-    )
+    backend = Tokenizer(models.BPE({name: number for number, name in enumerate(names)}, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * strip)
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")

@@ -51,9 +51,7 @@ def test_every_sequence_runs_once_on_pages_that_hold_its_own_prompt(windows, slo
                 for page in range(coded_pages(segment.start), coded_pages(segment.end)):
                     contents[segment.pages[page]] = text(segment.task, page)
             for sequence in batch.sequences:
-                contents.update(
-                    dict.fromkeys(sequence.pages[coded_pages(sequence.task.prefilled) :], sequence)
-                )
+                contents.update(dict.fromkeys(sequence.pages[coded_pages(sequence.task.prefilled) :], sequence))
             scheduler.prefilled(batch)
             return
         assert scheduler.running, "stuck with nothing running"
@@ -68,11 +66,7 @@ def test_every_sequence_runs_once_on_pages_that_hold_its_own_prompt(windows, slo
         finished.append(sequence)
 
     for window in windows:
-        new = [
-            s
-            for parts, limit, n in window
-            for s in sequences_of(np.repeat(*zip(*parts, strict=True)), limit, n)
-        ]
+        new = [s for parts, limit, n in window for s in sequences_of(np.repeat(*zip(*parts, strict=True)), limit, n)]
         expected += new
         scheduler.plan(new)
         while scheduler.waiting:

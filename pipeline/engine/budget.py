@@ -47,9 +47,7 @@ class Budget:
     def fits(self, size: Size, longest_prompt: int) -> bool:
         return self.work_bytes(longest_prompt) + self.pool_bytes(size) <= self.spare_bytes
 
-    def wanted(
-        self, own_pages: list[int], shared_pages: int, largest: int, longest_prompt: int, used: Size
-    ) -> Size:
+    def wanted(self, own_pages: list[int], shared_pages: int, largest: int, longest_prompt: int, used: Size) -> Size:
         """The pool for sequences that each need `own_pages`, beside `used`. It holds a table of `largest` pages."""
         room = self.spare_bytes - self.work_bytes(longest_prompt) - self.costs.slot
         mean = (sum(own_pages) + shared_pages) / len(own_pages)
@@ -68,15 +66,12 @@ class Budget:
 
         def grown(factor: float) -> Size:
             slots, pages = (
-                now if now >= want else max(want, int(now * factor))
-                for now, want in zip(current, wanted, strict=True)
+                now if now >= want else max(want, int(now * factor)) for now, want in zip(current, wanted, strict=True)
             )
             return Size(min(slots, self.most_slots), pages)
 
         choices = [grown(_HEADROOM), grown(1)]
-        if current.pages >= largest and all(
-            now * _HEADROOM >= want for now, want in zip(current, wanted, strict=True)
-        ):
+        if current.pages >= largest and all(now * _HEADROOM >= want for now, want in zip(current, wanted, strict=True)):
             choices.append(current)
         return next((size for size in choices if self.fits(size, longest_prompt)), wanted)
 

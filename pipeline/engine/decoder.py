@@ -30,9 +30,7 @@ class Decoder:
         ended: Ended = []
         joining = [sequence for sequence in joining if self._join(sequence, ended)]
         kept = self._lanes.regroup(joining)
-        logits = (
-            self._runner.step(self._inputs(kept, joining), self._lanes.table) if len(self._lanes) else None
-        )
+        logits = self._runner.step(self._inputs(kept, joining), self._lanes.table) if len(self._lanes) else None
 
         slots = self._lanes.slots
         if self._draw is not None:

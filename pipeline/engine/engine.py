@@ -101,9 +101,7 @@ class Engine:
         memory = self._stats.memory
         memory.peak_bytes = max(memory.peak_bytes, mx.get_peak_memory())
         held = self._cache_bytes(self._scheduler.ledger.used)
-        memory.kv_bytes, memory.kv_bytes_uncompressed = max(
-            held, (memory.kv_bytes, memory.kv_bytes_uncompressed)
-        )
+        memory.kv_bytes, memory.kv_bytes_uncompressed = max(held, (memory.kv_bytes, memory.kv_bytes_uncompressed))
 
     @contextmanager
     def _working(self, phase: str) -> Iterator[None]:
@@ -132,9 +130,7 @@ class Engine:
             largest.row.error = _too_large(largest, "ran the device out of memory even alone")
         else:
             self._scheduler.budget.retreat(running or pool.slots)
-            log.warning(
-                "Out of memory: going on with at most %d rows at once.", self._scheduler.budget.most_slots
-            )
+            log.warning("Out of memory: going on with at most %d rows at once.", self._scheduler.budget.most_slots)
         self.interrupted += tasks
 
 

@@ -44,9 +44,7 @@ class Lanes:
             slots, lengths, tables = zip(*((s.slot, s.task.prefilled, s.pages) for s in joining), strict=True)
             parts = [self.table, make_lanes(slots, lengths, tables)][not len(kept) :]
             width = max(part.shape[1] for part in parts)
-            self.table = np.concatenate(
-                [np.pad(part, [(0, 0), (0, width - part.shape[1])]) for part in parts]
-            )
+            self.table = np.concatenate([np.pad(part, [(0, 0), (0, width - part.shape[1])]) for part in parts])
             self.steps = np.pad(self.steps, (0, len(joining)))
             limits = [sequence.task.request.sampling.max_tokens for sequence in joining]
             self._limits = np.append(self._limits, np.array(limits, np.int32))

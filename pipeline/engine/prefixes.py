@@ -52,9 +52,7 @@ class Segment:
             stack += segment.children
 
 
-def build_tree(
-    sequences: list[Sequence], image_token: int | None, least_saving: float, leaf_size: int
-) -> Segment:
+def build_tree(sequences: list[Sequence], image_token: int | None, least_saving: float, leaf_size: int) -> Segment:
     """Returns an empty root. A stem costs a forward pass, so one is made only if it saves `least_saving` tokens.
 
     Children stand in the reverse of the order in which to run them: leaves before stems and long leaves first,

@@ -130,9 +130,7 @@ class Scheduler:
         )
 
     def _has_room(self, child: Segment) -> bool:
-        pages = child.new_pages + sum(
-            sequence.task.pages - coded_pages(child.end) for sequence in child.sequences
-        )
+        pages = child.new_pages + sum(sequence.task.pages - coded_pages(child.end) for sequence in child.sequences)
         return len(child.sequences) <= self.ledger.free.slots and pages <= self.ledger.free.pages
 
     def _admit(self, parent: Segment, child: Segment) -> Segment:

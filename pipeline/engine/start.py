@@ -53,9 +53,7 @@ def build_engine(model: Model, checkpoint: Checkpoint, config: Config, stats: St
     if isinstance(runner, SoloRunner):
         log.warning("This model runs one row at a time.")
         budget.most_slots, budget.shares = 1, False
-    sampler = SamplingBatch(
-        checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.end_tokens, budget.most_slots + 1
-    )
+    sampler = SamplingBatch(checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.end_tokens, budget.most_slots + 1)
     decoder = Decoder(runner, sampler, stats.tokens)
 
     mx.reset_peak_memory()
@@ -86,12 +84,8 @@ def _budget(config: Config, device: Device, model: Model, costs: Costs) -> Budge
     tokens = max(0, min(device.batch_tokens, spare // 5 // costs.token))
     budget = Budget(costs, spare, slots, tokens, device.pass_tokens)
     if not budget.fits(Size(1, 0), 0):
-        limit = (
-            f"memory_gb={config.memory_gb:g}" if config.memory_gb else f"the device's {ceiling / 1e9:.1f} GB"
-        )
-        raise JobError(
-            f"the weights take {model.nbytes / 1e9:.2f} GB, which leaves no room for a row within {limit}"
-        )
+        limit = f"memory_gb={config.memory_gb:g}" if config.memory_gb else f"the device's {ceiling / 1e9:.1f} GB"
+        raise JobError(f"the weights take {model.nbytes / 1e9:.2f} GB, which leaves no room for a row within {limit}")
     # MLX keeps freed buffers for reuse, by default until the device is full.
     mx.set_cache_limit(max(budget.work_bytes(0), slots * costs.slot // 4) if spare > 8e9 else spare // 10)
     if mx.metal.is_available():

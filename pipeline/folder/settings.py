@@ -53,13 +53,9 @@ def pin_settings(folder: Path, job: Job, saved: SavedRows) -> None:
         if not changes and earlier_input != job.input.name:
             kept = sum(row.error is None and row.digest in saved for row in job.input)
             if 2 * kept < len(saved):
-                changes = [
-                    f"input was {earlier_input}, and the new one has {kept} of the {len(saved)} answered rows"
-                ]
+                changes = [f"input was {earlier_input}, and the new one has {kept} of the {len(saved)} answered rows"]
         if changes:
-            raise JobError(
-                f"{folder} holds another job's answers: {'; '.join(changes)}. Choose another output"
-            )
+            raise JobError(f"{folder} holds another job's answers: {'; '.join(changes)}. Choose another output")
     replace_file(path, [json.dumps({"input": job.input.name} | now, indent=2).encode(), b"\n"])
 
 
@@ -70,8 +66,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         before = None
     if not isinstance(before, dict) or "format_version" not in before:
         raise JobError(
-            f"{path.parent} holds files that a run would replace, and no run's settings.json. "
-            "Choose another output"
+            f"{path.parent} holds files that a run would replace, and no run's settings.json. Choose another output"
         )
     return before
 

@@ -13,8 +13,7 @@ SAMPLING_FIELDS = frozenset(
     | {"top_k", "min_p", "repetition_penalty", "ignore_eos"}  # vLLM's additions
 )
 LABEL_FIELDS = frozenset(
-    {"model", "user", "metadata", "safety_identifier", "service_tier"}
-    | {"prompt_cache_key", "prompt_cache_retention"}
+    {"model", "user", "metadata", "safety_identifier", "service_tier"} | {"prompt_cache_key", "prompt_cache_retention"}
 )
 """These route or label a request at a service. The run's own model answers, and the response names it."""
 NEUTRAL_VALUES: dict[str, list[Any]] = {

@@ -77,9 +77,7 @@ def _plain(row: Row, fields: dict[str, Any], job: Job) -> tuple[Turns, list[str]
         prompt = fields["prompt"]
     else:
         names = ", ".join(fields) or "none"
-        message = (
-            f"the row has no prompt or messages, and no prompt.template is set (its fields: {names:.200})"
-        )
+        message = f"the row has no prompt or messages, and no prompt.template is set (its fields: {names:.200})"
         raise RowError("no_prompt", message)
 
     if not isinstance(prompt, str):

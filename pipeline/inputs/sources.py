@@ -104,17 +104,13 @@ def _images_in(folder: str) -> list[str]:
         images += [str(prefix / name) for name in names if _is_image(name) and not name.startswith(".")]
     if not images:
         pattern = os.path.join(folder, "*.jsonl")
-        raise JobError(
-            f"input {folder} is a folder with no images; for its JSONL files, give 'input={pattern}'"
-        )
+        raise JobError(f"input {folder} is a folder with no images; for its JSONL files, give 'input={pattern}'")
     return sorted(images)
 
 
 def _files_at(pattern: str, output: str | None) -> list[str]:
     if os.path.exists(pattern) and not os.path.isfile(pattern):
-        raise JobError(
-            f"input {pattern} is a pipe or a device; save it as a file, which a job can read again"
-        )
+        raise JobError(f"input {pattern} is a pipe or a device; save it as a file, which a job can read again")
     found = [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))
     paths = [path for path in found if os.path.isfile(path)]
     if not paths:

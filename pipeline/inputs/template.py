@@ -21,9 +21,7 @@ class Template:
         try:
             self._template = environment.from_string(text)
         except TemplateSyntaxError as error:
-            raise JobError(
-                f"the prompt template has an error on line {error.lineno}: {error.message}"
-            ) from error
+            raise JobError(f"the prompt template has an error on line {error.lineno}: {error.message}") from error
 
     def render(self, fields: dict[str, Any]) -> str:
         try:

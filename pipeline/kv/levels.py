@@ -21,9 +21,7 @@ def levels(bits: int) -> np.ndarray:
     table = np.sqrt(3) * np.array([_GAUSSIAN.inv_cdf((index + 0.5) / count) for index in range(count)])
     for _ in range(_ROUNDS):
         edges = [-np.inf, *boundaries(table), np.inf]
-        table = -np.diff([_GAUSSIAN.pdf(edge) for edge in edges]) / np.diff(
-            [_GAUSSIAN.cdf(edge) for edge in edges]
-        )
+        table = -np.diff([_GAUSSIAN.pdf(edge) for edge in edges]) / np.diff([_GAUSSIAN.cdf(edge) for edge in edges])
     if bits <= 4:
         table = np.round(table / level_step(table)) * level_step(table)
     return table.astype(np.float32)

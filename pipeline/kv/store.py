@@ -14,9 +14,7 @@ SLOT, LENGTH, TABLE = 0, 1, 2
 tokens it holds, and from TABLE on its pages in order."""
 
 
-def make_lanes(
-    slots: ArrayLike, lengths: ArrayLike, tables: Sequence[Sequence[int]] | np.ndarray
-) -> np.ndarray:
+def make_lanes(slots: ArrayLike, lengths: ArrayLike, tables: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
     """(B, TABLE + longest table) int32, with zeros after each table."""
     lanes = np.zeros((len(tables), TABLE + max(1, *map(len, tables))), np.int32)
     lanes[:, SLOT], lanes[:, LENGTH] = slots, lengths

@@ -48,17 +48,13 @@ class Survey:
     def left_alone(self) -> str | None:
         """Such as "18 of 24 layers (recurrent)"."""
         kinds = [layer for layer in self.layers if isinstance(layer, str)]
-        return (
-            f"{len(kinds)} of {len(self.layers)} layers ({', '.join(sorted(set(kinds)))})" if kinds else None
-        )
+        return f"{len(kinds)} of {len(self.layers)} layers ({', '.join(sorted(set(kinds)))})" if kinds else None
 
 
 def survey(model: Any, widths: Widths) -> Survey:
     caches = own_cache(model)
     kinds = [type(cache).__name__ for cache in caches]
-    trials = [
-        _Trial(widths) if kind == "KVCache" else cache for kind, cache in zip(kinds, caches, strict=True)
-    ]
+    trials = [_Trial(widths) if kind == "KVCache" else cache for kind, cache in zip(kinds, caches, strict=True)]
     # Some models keep positions on themselves between calls, so the trial runs on a shallow copy.
     passed = succeeds(lambda: copy.copy(language_model(model))(mx.zeros((1, 2), mx.int32), cache=trials))
     layers: list[Format | str] = []

@@ -21,9 +21,7 @@ def codec_module(codec: str) -> ModuleType:
     return importlib.import_module(f"pipeline.kv.codecs.{codec}")
 
 
-def widths(
-    codec: str, bits: float = 4, key_bits: float | None = None, value_bits: float | None = None
-) -> Widths:
+def widths(codec: str, bits: float = 4, key_bits: float | None = None, value_bits: float | None = None) -> Widths:
     """Raises ValueError, naming the option, for a width that the codec cannot do."""
     given = {"bits": bits, "key_bits": key_bits, "value_bits": value_bits}
     for option, width in given.items():
@@ -39,7 +37,5 @@ def widths(
         if width not in offered:
             name = option if given[option] else "bits"
             choices = ", ".join(f"{choice:g}" for choice in offered)
-            raise ValueError(
-                f"cache={codec} cannot do cache.{name}={given[name]:g}: its widths are {choices}"
-            )
+            raise ValueError(f"cache={codec} cannot do cache.{name}={given[name]:g}: its widths are {choices}")
     return chosen

@@ -39,17 +39,13 @@ class Checkpoint:
 
         folder, commit = Path(os.path.expanduser(path)), None
         if os.path.isfile(folder):
-            raise JobError(
-                f"model.path: {path} is a file; give the folder that holds the model's config.json"
-            )
+            raise JobError(f"model.path: {path} is a file; give the folder that holds the model's config.json")
         if not os.path.isdir(folder):
             folder = hub.fetch_settings(path)
             commit = folder.name
         config = _read_json(folder / "config.json")
         if "model_type" not in config:
-            raise JobError(
-                f"model.path: {path} is not a model: it has no config.json that names a model_type"
-            )
+            raise JobError(f"model.path: {path} is not a model: it has no config.json that names a model_type")
         checkpoint = cls(path, folder.resolve(), config, commit)
         if not checkpoint.weight_bytes:
             raise JobError(f"model.path: {path} has no weights, or lacks some of them ({hub.WEIGHTS})")
@@ -155,9 +151,7 @@ class Checkpoint:
     def thinking_marks(self) -> Marks | None:
         """What opens and what closes a thought, such as `<think>` and `</think>`, if the model has them."""
         tokens, template = self.tokenizer.get_added_vocab(), self.chat_template or ""
-        return next(
-            (marks for sign, marks in KNOWN_MARKS.items() if sign in tokens or sign in template), None
-        )
+        return next((marks for sign, marks in KNOWN_MARKS.items() if sign in tokens or sign in template), None)
 
     def _setting(self, *keys: str) -> int | None:
         """A number from the config or, as Gemma 3's leaves defaults out, from its class in transformers."""

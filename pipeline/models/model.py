@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten
+from mlx.utils import tree_reduce
 
 from pipeline.errors import JobError
 from pipeline.kv.layout import CHUNK
@@ -29,7 +29,7 @@ class Model:
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self.nbytes: int = sum(array.nbytes for _, array in tree_flatten(module.parameters()))
+        self.nbytes: int = tree_reduce(lambda total, array: total + array.nbytes, module.parameters(), 0)
 
     def prefill(self, tokens: np.ndarray, cache: list[Any], spans: Sequence[Span]) -> None:
         """Pass (B, L) tokens, padded on the right, through the cache."""

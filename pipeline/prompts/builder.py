@@ -35,9 +35,7 @@ class PromptBuilder:
 
     def __init__(self, checkpoint: Checkpoint, prompt: PromptConfig, images: ImagesConfig) -> None:
         if prompt.thinking is not None and not prompt.chat:
-            raise JobError(
-                "prompt.thinking acts through the chat template, which prompt.chat=false turns off"
-            )
+            raise JobError("prompt.thinking acts through the chat template, which prompt.chat=false turns off")
         self._name = checkpoint.name
         self._context_length, self._vocab_size = checkpoint.context_length, checkpoint.vocab_size
         self._image_token = checkpoint.image_token
@@ -123,18 +121,14 @@ class PromptBuilder:
         parts = []
         for kind, run in groupby(content, lambda part: part["type"]):
             if kind == "text":
-                parts.append(
-                    {"type": kind, "text": self._control.escape("".join(part["text"] for part in run))}
-                )
+                parts.append({"type": kind, "text": self._control.escape("".join(part["text"] for part in run))})
             else:
                 parts.extend(run)
         return parts if _has_image(parts) else "".join(part["text"] for part in parts)
 
     def _raw(self, request: Request) -> str:
         if len(request.messages) != 1:
-            raise RowError(
-                "unsupported", "several turns need a chat template, which prompt.chat=false turns off"
-            )
+            raise RowError("unsupported", "several turns need a chat template, which prompt.chat=false turns off")
         text = "".join(texts_of(request))
         if self._vision:
             placeholder, images = self._vision.placeholder, len(request.images)
@@ -149,9 +143,7 @@ class PromptBuilder:
         images, draft.media_digest = vision.load(sources)
         if vision.tiler is None:
             tokenizer = self._control.tokenizer_for(draft.text)
-            draft.tokens, draft.media = vision.process(
-                draft.text, images, tokenizer, draft.add_special_tokens
-            )
+            draft.tokens, draft.media = vision.process(draft.text, images, tokenizer, draft.add_special_tokens)
         elif draft.text.count(vision.placeholder) == len(images):
             draft.text = vision.tiler.widen(draft.text, images)
             draft.media = {"pixel_values": vision.tiler.pixel_values(images)}

@@ -51,9 +51,7 @@ class ControlTokens:
         pieces, start = [], 0
         while found := self._spelling.search(text, start):
             if found[0] in self._unguardable:
-                raise RowError(
-                    "invalid_prompt", f"this model's tokenizer cannot keep {found[0]} as plain text"
-                )
+                raise RowError("invalid_prompt", f"this model's tokenizer cannot keep {found[0]} as plain text")
             pieces.append(text[start : found.start() + 1])
             start = found.start() + 1
         return GUARD.join([*pieces, text[start:]])
@@ -72,9 +70,7 @@ class ControlTokens:
         contents = {number: token.content for number, token in self._tokens.items()}
         guarded = [text[:1] + GUARD + text[1:] for text in contents.values()]
         encodings = self._guard_dropping_encoder.encode_batch_fast(guarded, add_special_tokens=False)
-        return {
-            text for (number, text), got in zip(contents.items(), encodings, strict=True) if number in got.ids
-        }
+        return {text for (number, text), got in zip(contents.items(), encodings, strict=True) if number in got.ids}
 
     @cached_property
     def _guard_dropping_encoder(self) -> Tokenizer:

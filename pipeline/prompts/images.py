@@ -67,9 +67,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
         image = _to_8_bits(image)
     elif image.mode in ("I", "F"):
-        raise ValueError(
-            "its samples are signed or have 32 bits, with no set black and white; use 8 or 16 bits"
-        )
+        raise ValueError("its samples are signed or have 32 bits, with no set black and white; use 8 or 16 bits")
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         inks, screen = ImageCms.ImageCmsProfile(BytesIO(profile)), ImageCms.createProfile("sRGB")
         if inks.profile.xcolor_space == "CMYK":  # Converters often leave the RGB original's profile in.

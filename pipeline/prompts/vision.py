@@ -28,14 +28,10 @@ class Vision:
         self._processor = processor = checkpoint.processor
         self.tiler = Tiler(processor, max_side) if Tiler.serves(processor) else None
         self.adds_special_tokens = utils.should_add_special_tokens(checkpoint.config["model_type"], processor)
-        self.placeholder = getattr(processor, "boi_token", None) or getattr(
-            processor, "image_token", "<image>"
-        )
+        self.placeholder = getattr(processor, "boi_token", None) or getattr(processor, "image_token", "<image>")
         """What a prompt holds for one image, before the processor widens it."""
         self.words = {self.placeholder} | {
-            word
-            for name, word in vars(processor).items()
-            if isinstance(word, str) and name.endswith("_token")
+            word for name, word in vars(processor).items() if isinstance(word, str) and name.endswith("_token")
         }
         """Every string that the processor gives a meaning to."""
 
@@ -99,18 +95,14 @@ class Vision:
                 **self._sizing,
             )
         except Exception as error:  # mlx-vlm has a hundred processors, each with its own ways to fail.
-            raise RowError(
-                "bad_image", f"the model's processor refuses this row: {one_line(error)}"
-            ) from error
+            raise RowError("bad_image", f"the model's processor refuses this row: {one_line(error)}") from error
         outputs.pop("attention_mask", None)  # All ones, as one row has no padding.
         media = {name: _to_numpy(value) for name, value in outputs.items() if value is not None}
         tokens = np.ravel(media.pop("input_ids")).tolist()
         start = tokenizer.bos_token_id
         if tokens[:2] == [start, start] and not text.startswith(tokenizer.bos_token * 2):
             # Most processors let the tokenizer add its start token whatever they are told.
-            per_token = [
-                name for name, value in media.items() if getattr(value, "shape", 0) == (1, len(tokens))
-            ]
+            per_token = [name for name, value in media.items() if getattr(value, "shape", 0) == (1, len(tokens))]
             media |= {name: media[name][:, 1:] for name in per_token}
             del tokens[0]
         if self._checkpoint.image_token not in [*tokens, None]:

@@ -143,9 +143,7 @@ class SamplingBatch:
         if used & _STOPS:
             rows = np.flatnonzero(uses & _STOPS)
             pieces = map(self._vocabulary.visible, tokens[rows].tolist())
-            found = [
-                self._stops[s].feed(piece) for s, piece in zip(slots[rows].tolist(), pieces, strict=True)
-            ]
+            found = [self._stops[s].feed(piece) for s, piece in zip(slots[rows].tolist(), pieces, strict=True)]
             ended[rows] |= found
         return slots[ended]
 

@@ -58,9 +58,7 @@ class Chooser:
 
 
 @mx.compile
-def _choose(
-    logits: mx.array, settings: mx.array, keys: mx.array, ranked: int, proposals: int, sort: int
-) -> mx.array:
+def _choose(logits: mx.array, settings: mx.array, keys: mx.array, ranked: int, proposals: int, sort: int) -> mx.array:
     coldness, min_p, top_k, top_p = mx.split(settings, 4, axis=1)
     likeliest = mx.argmax(logits, axis=1, keepdims=True)
     highest = mx.take_along_axis(logits, likeliest, axis=1)

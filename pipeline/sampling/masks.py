@@ -88,9 +88,7 @@ class SchemaMasks:
         masks = mx.concatenate(sources) if len(sources) > 1 else sources[0]
         return _forbid(logits, masks[index], index)
 
-    def advance(
-        self, tokens: mx.array, lanes: np.ndarray, slots: np.ndarray
-    ) -> Future[tuple[np.ndarray, list[bool]]]:
+    def advance(self, tokens: mx.array, lanes: np.ndarray, slots: np.ndarray) -> Future[tuple[np.ndarray, list[bool]]]:
         """Feed these lanes of `tokens` to these slots' matchers, once the device has drawn them.
 
         Gives all of `tokens` on the host, and whether each matcher has stopped. No other thread may read

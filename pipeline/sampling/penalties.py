@@ -62,9 +62,7 @@ class Penalties:
     def record(self, slots: np.ndarray, tokens: np.ndarray) -> None:
         """Count one drawn token for each of these penalized slots."""
         known = map(self._places.__getitem__, slots.tolist())
-        places = np.array(
-            [row.setdefault(t, len(row)) for row, t in zip(known, tokens.tolist(), strict=True)]
-        )
+        places = np.array([row.setdefault(t, len(row)) for row, t in zip(known, tokens.tolist(), strict=True)])
         self._reserve(len(self._table), int(places.max()) + 1)
         rows = slots + 1
         self._table[rows, places, _TOKEN] = tokens
@@ -102,8 +100,6 @@ def _penalize(logits: mx.array, table: mx.array, settings: mx.array, width: int)
     entries = table[row.astype(mx.uint32), mx.where(places < length, places, 0).astype(mx.uint32)]
     tokens, bias, count = entries[..., _TOKEN].astype(mx.uint32), entries[..., _BIAS], entries[..., _COUNT]
     values = mx.take_along_axis(logits, tokens, axis=1) + bias
-    values = mx.where(
-        count == _UNSEEN, values, mx.where(values > 0, values / repetition, values * repetition)
-    )
+    values = mx.where(count == _UNSEEN, values, mx.where(values > 0, values / repetition, values * repetition))
     values = mx.where(count > 0, values - presence - frequency * count, values)
     return mx.put_along_axis(logits.astype(mx.float32), tokens, values, axis=1)

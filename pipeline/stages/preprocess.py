@@ -20,9 +20,7 @@ if TYPE_CHECKING:
 
 _CHUNK_ROWS = 128
 _CHUNK_CHARACTERS = 1 << 17
-_TEXT_CHUNKS_AHEAD = (
-    4  # Templates hold the GIL, and the tokenizer has threads of its own, so more gain nothing.
-)
+_TEXT_CHUNKS_AHEAD = 4  # Templates hold the GIL, and the tokenizer has threads of its own, so more gain nothing.
 _FIRST_IMAGE_BYTES = 64 << 20  # What an image is taken to need until one has been seen.
 _MAX_WORKERS = 32
 

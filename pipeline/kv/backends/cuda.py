@@ -1,6 +1,6 @@
 """Fused attention on NVIDIA's tensor cores, straight from the packed pages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -14,8 +14,6 @@ from pipeline.kv.format import Format
 from pipeline.kv.layout import CHUNK, PAGE, coded_pages
 from pipeline.kv.levels import level_step, levels
 from pipeline.kv.store import TABLE, Store
-
-Kernel = Callable[..., list[mx.array]]
 
 BLOCKS_WANTED = 1024
 """Decode splits each lane's pages until there are about this many blocks."""
@@ -133,7 +131,7 @@ def _byte_table(side: str, bits: float) -> dict[str, Any]:
 
 
 @cache
-def _kernel(name: str, form: Format, **constants: Any) -> Kernel:
+def _kernel(name: str, form: Format, **constants: Any) -> Any:
     inputs, outputs, headers = _SIGNATURES[name]
     constants["PTX_TYPE"] = '"bf16"' if form.dtype == mx.bfloat16 else '"f16"'
     if form.compressed:

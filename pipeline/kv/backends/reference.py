@@ -48,12 +48,9 @@ class Reference:
 
     def expand(self, store: Store, lanes: mx.array, pages: int) -> KV:
         blocks = [
-            _read(store, lanes[:, TABLE + span.start : TABLE + span.stop])
-            for span in _spans(store, lanes, pages)
+            _read(store, lanes[:, TABLE + span.start : TABLE + span.stop]) for span in _spans(store, lanes, pages)
         ]
-        return KV(
-            *(mx.concatenate(side, axis=2).astype(store.format.dtype) for side in zip(*blocks, strict=True))
-        )
+        return KV(*(mx.concatenate(side, axis=2).astype(store.format.dtype) for side in zip(*blocks, strict=True)))
 
     def causal(
         self, queries: mx.array, context: Sequence[KV], own: KV, scoring: Scoring, window: int | None
@@ -82,9 +79,7 @@ class Reference:
         (due,) = np.nonzero(coded_pages(position + 1) > coded)
         if len(due):
             rows = exact_row(page_start(coded[due])[:, None] + np.arange(PAGE))
-            store.pages[_page_ids(store, host, due, coded[due])] = form.encode(
-                *(_gather(x, due, rows) for x in exact)
-            )
+            store.pages[_page_ids(store, host, due, coded[due])] = form.encode(*(_gather(x, due, rows) for x in exact))
 
         softmax = _Softmax(queries, form.heads, scoring)
         positions = exact_positions(coded)
@@ -106,18 +101,14 @@ def join(*parts: KV) -> KV:
         return parts[0]
     batch = max(len(part.keys) for part in parts)
     sides = zip(*parts, strict=True)
-    return KV(
-        *(mx.concatenate([mx.broadcast_to(x, (batch, *x.shape[1:])) for x in side], axis=2) for side in sides)
-    )
+    return KV(*(mx.concatenate([mx.broadcast_to(x, (batch, *x.shape[1:])) for x in side], axis=2) for side in sides))
 
 
 class _Softmax:
     """Attention gathered a block of keys at a time, in float32."""
 
     def __init__(self, queries: mx.array, heads: int, scoring: Scoring) -> None:
-        self._queries = (
-            queries.reshape(len(queries), heads, -1, queries.shape[-1]).astype(mx.float32) * scoring.scale
-        )
+        self._queries = queries.reshape(len(queries), heads, -1, queries.shape[-1]).astype(mx.float32) * scoring.scale
         self._top, self._mass, self._sum = mx.array(_HIDDEN), mx.array(0.0), mx.array(0.0)
         if scoring.sinks is not None:
             self._top, self._mass = scoring.sinks.reshape(heads, -1, 1).astype(mx.float32), mx.array(1.0)
