@@ -35,7 +35,7 @@ def run_job(job: Job) -> dict[str, Any]:
         with show_progress(job.stats, total), _flow(stages, job) as rows:
             return header | check_rows(rows, job)
 
-    with open_folder(output_path(job.config.output), job) as folder:
+    with open_folder(output_path(job.config.output), job, started) as folder:
         job.folder = folder
         try:
             with show_progress(job.stats, total), _flow(stages, job) as rows:
@@ -47,8 +47,7 @@ def run_job(job: Job) -> dict[str, Any]:
             raise
         finally:
             job.folder = None
-        job.stats.seconds.total = time.perf_counter() - started
-        summary = header | {"output": str(folder.path)} | asdict(job.stats)
+        summary = header | {"output": str(folder.path)} | asdict(job.stats) | folder.figures.save()
         folder.write_summary(summary)
     print(closing_summary(job.stats, folder), file=sys.stderr)
     return summary

@@ -63,6 +63,18 @@ def test_the_summary_counts_flawed_answers_of_earlier_runs_too(bench, capsys):
         assert "2 cut short by max_tokens, 1 empty, 1 stuck repeating" in capsys.readouterr().err
 
 
+def test_figures_add_up_over_the_runs_that_worked(bench):
+    bench.write({"prompt": "abc"})
+    first = bench.run()
+    again = bench.run()
+    assert again["rows"]["resumed"] == 1 and again | {"rows": None} == first | {"rows": None}
+    bench.write({"prompt": "abc"}, {"prompt": "de"})
+    extended = bench.run()
+    assert extended["tokens"]["completion"] == 5 and extended["seconds"]["total"] > first["seconds"]["total"]
+    (bench.output / "results.jsonl").unlink()
+    assert bench.run()["tokens"]["completion"] == 5
+
+
 def test_progress_reaches_a_log(bench, capsys, monkeypatch):
     monkeypatch.setattr(progress, "LOG_SECONDS", 0.01)
     bench.write(*mixed_rows(30))
@@ -212,7 +224,10 @@ def test_twenty_kills_and_a_full_disk(bench):
     assert SavedRows(path).end == size(path) > limit - 2000
 
     saved = len(SavedRows(path))
-    assert bench.run(pause)["rows"]["resumed"] == saved
+    summary = bench.run(pause)
+    assert summary["rows"]["resumed"] == saved
+    drawn = sum(line["usage"]["completion_tokens"] for line in bench.results())
+    assert drawn <= summary["tokens"]["completion"] < 1.25 * drawn  # Each stop cuts off the rows in the batch.
     assert bench.files() == expected
 
 

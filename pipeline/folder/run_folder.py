@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import JobError, RowError
 from pipeline.folder.columns import HEAD_BYTES, late_columns, marked
+from pipeline.folder.figures import Figures
 from pipeline.folder.files import Log, disk_errors, replace_file
 from pipeline.folder.flaws import count_ok, flaws
 from pipeline.folder.lines import error_line, result_lines
@@ -31,8 +32,8 @@ _PENDING, _OK, _FAILED = range(3)
 class RunFolder:
     """results.jsonl is the only record of what is done, so nothing can disagree with it after a crash."""
 
-    def __init__(self, path: Path, job: Job, saved: SavedRows, results: Log, errors: Log) -> None:
-        self.path = path
+    def __init__(self, path: Path, job: Job, saved: SavedRows, results: Log, errors: Log, figures: Figures) -> None:
+        self.path, self.figures = path, figures
         self.first_failed: Row | None = None
         self.superseded = 0
         self._job, self._saved, self._results, self._errors = job, saved, results, errors
@@ -58,6 +59,7 @@ class RunFolder:
         """Append all of a row's lines, or none, and then count it."""
         if self._states[row.position] != _PENDING:
             raise JobError(f"a stage passed on the row of {row.source} line {row.line} twice")
+        self.figures.keep_up()
         if row.error is None and not row.answers:
             row.error = RowError("no_answer", "no stage answered the row")
         if row.error is None:
@@ -125,7 +127,7 @@ class RunFolder:
 
 
 @contextmanager
-def open_folder(path: Path, job: Job) -> Iterator[RunFolder]:
+def open_folder(path: Path, job: Job, started: float) -> Iterator[RunFolder]:
     """Lock the folder and resume from what it holds. Raises JobError if it is in use or is another job's."""
     with ExitStack() as stack:
         with disk_errors(path):
@@ -143,7 +145,8 @@ def open_folder(path: Path, job: Job) -> Iterator[RunFolder]:
             (path / SUMMARY).unlink(missing_ok=True)
         results = stack.enter_context(closing(Log(path / RESULTS, keep=saved.end)))
         errors = stack.enter_context(closing(Log(path / ERRORS, keep=0)))  # Failed rows run again.
-        yield RunFolder(path, job, saved, results, errors)
+        figures = stack.enter_context(closing(Figures(path / ".figures.json", job.stats, started, bool(saved))))
+        yield RunFolder(path, job, saved, results, errors, figures)
 
 
 def output_path(output: str | None) -> Path:
