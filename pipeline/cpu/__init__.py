@@ -18,9 +18,7 @@ def has_kernels() -> bool:
     if sys.platform != "linux" or mx.default_device() != mx.cpu:
         return False
     if find_spec("numba") is None:
-        warnings.warn(
-            "The CPU is several times faster after: pip install 'mlx-batch-pipeline[cpu]'", stacklevel=1
-        )
+        warnings.warn("The CPU is several times faster after: pip install 'mlx-batch-pipeline[cpu]'", stacklevel=1)
         return False
     return True
 
@@ -28,8 +26,8 @@ def has_kernels() -> bool:
 def tune(model: nn.Module) -> None:
     """Make a loaded mlx-lm or mlx-vlm model compute in float32, and fast. Its weights must not change after.
 
-    Mutates `model`, and evaluates what it needs. Evaluating `model.parameters()` afterwards would make a
-    float32 copy of the packed weights that nothing reads.
+    Mutates `model`. Evaluating `model.parameters()` afterwards would make a float32 copy of the packed
+    weights that nothing reads.
     """
     import mlx.core as mx
 
@@ -38,11 +36,7 @@ def tune(model: nn.Module) -> None:
         from pipeline.cpu import layers
 
         layers.replace(model)
-    for module in model.modules():
-        for name, value in module.items():
-            if isinstance(value, mx.array) and value.dtype in (mx.float16, mx.bfloat16):
-                module[name] = value.astype(mx.float32)
-                mx.eval(module[name])
+    model.set_dtype(mx.float32)
 
 
 def _dequantize(model: nn.Module) -> None:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.cpu.kernel import Floats1, Floats4, Kernel, routine
+from pipeline.cpu.kernel import Floats1, Floats4, Kernel
 from pipeline.cpu.product import PANEL, multiply
-from pipeline.cpu.simd import LANES, Pointer, at, exp, load, scratch, store, zeros
+from pipeline.cpu.simd import LANES, Pointer, at, exp, load, routine, scratch, store, zeros
 
 HIDDEN = -1e30
 """The score of a key that may not be seen."""
@@ -121,9 +121,7 @@ def _attend(
             for column in range(max(0, (token + back + 1) * group - first), PANEL):
                 scores[key * PANEL + column] = HIDDEN
         _weigh(scores, size, top, mass, sums, value_dim)
-        multiply(
-            sums, PANEL, at(values, place), 1, values.strides[2] // 4, scores, PANEL, value_dim, size, True
-        )
+        multiply(sums, PANEL, at(values, place), 1, values.strides[2] // 4, scores, PANEL, value_dim, size, True)
         start += size
 
     for column in range(count):

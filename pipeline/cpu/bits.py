@@ -70,9 +70,7 @@ def look_up(builder: ir.IRBuilder, table: ir.Value, codes: ir.Value, bits: ir.Va
 
     def permuted() -> ir.Value:
         if LANES == 16:
-            return call(
-                builder, "llvm.x86.avx512.permvar.sf.512", FLOATS, read(builder, table, FLOATS), codes
-            )
+            return call(builder, "llvm.x86.avx512.permvar.sf.512", FLOATS, read(builder, table, FLOATS), codes)
         halves = (read(builder, builder.gep(table, [I64(start)]), FLOATS) for start in (8, 0))
         high, low = (call(builder, "llvm.x86.avx2.permps", FLOATS, half, codes) for half in halves)
         return builder.select(builder.icmp_signed(">", codes, WORDS([7] * LANES)), high, low)

@@ -13,8 +13,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from pipeline.cpu.arrays import computed, concrete, view
 from pipeline.cpu.attention import attend
-from pipeline.cpu.kernel import Floats1, Floats2, Floats3, Floats4, Kernel, concrete, view
+from pipeline.cpu.kernel import Floats1, Floats2, Floats3, Floats4, Kernel
 from pipeline.cpu.simd import LANES, at, keep, load_some, splat, store_some, total
 
 inside_tuned_module = ContextVar("inside_tuned_module", default=False)
@@ -49,7 +50,7 @@ def rope(
     turns = _turns(offsets.tobytes(), length, dims, base, scale, given)
     out = np.empty(a.shape, np.float32)
     _rotate(-(-batch * length // _TASK_ROWS), view(a), *turns, int(traditional), out)
-    return mx.array(out)
+    return computed(out)
 
 
 def scaled_dot_product_attention(
@@ -63,7 +64,7 @@ def scaled_dot_product_attention(
         return None
     scores = None if sinks is None else view(sinks)
     out = attend(view(q), None, (view(k), view(v)), scale, causal=mask == "causal", sinks=scores)
-    return mx.array(out).transpose(0, 2, 1, 3)
+    return computed(out).transpose(0, 2, 1, 3)
 
 
 REPLACEMENTS: tuple[Callable[..., mx.array | None], ...] = (
@@ -92,9 +93,7 @@ def _scoped(replacement: Callable[..., mx.array | None], original: Callable[...,
     return dispatch
 
 
-def _norm(
-    x: mx.array, weight: mx.array | None, bias: mx.array | None, eps: float, centre: bool
-) -> mx.array | None:
+def _norm(x: mx.array, weight: mx.array | None, bias: mx.array | None, eps: float, centre: bool) -> mx.array | None:
     dim = x.shape[-1]
     if any(p is not None and p.shape != (dim,) for p in (weight, bias)) or not concrete(x, weight, bias):
         return None
@@ -103,7 +102,7 @@ def _norm(
     gain = _filled(dim, 1) if weight is None else view(weight)
     shift = _filled(dim, 0) if bias is None else view(bias)
     _normalise(-(-len(rows) // _TASK_ROWS), rows, gain, shift, eps, int(centre), out)
-    return mx.array(out.reshape(x.shape))
+    return computed(out.reshape(x.shape))
 
 
 @functools.cache
@@ -128,9 +127,7 @@ def _turns(
 
 
 @Kernel
-def _normalise(
-    task: int, x: Floats2, gain: Floats1, shift: Floats1, eps: float, centre: int, out: Floats2
-) -> None:
+def _normalise(task: int, x: Floats2, gain: Floats1, shift: Floats1, eps: float, centre: int, out: Floats2) -> None:
     dim = x.shape[1]
     for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, x.shape[0])):
         source, sums, squares = at(x, (row,)), splat(0), splat(0)

@@ -14,7 +14,7 @@ from mlx import nn
 from mlx_lm.models import llama
 
 from pipeline.cpu import fast
-from pipeline.cpu.kernel import concrete, view
+from pipeline.cpu.arrays import computed, concrete, view
 from pipeline.cpu.linear import Finish, Weights
 
 _ACTIVATIONS = ("mlx_lm.models.activations", "mlx_vlm.models.activations")
@@ -44,7 +44,7 @@ class Vocabulary(Packed):
         return self.packed.rows(x)
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return self._project(x) if _one_token(x) else super().as_linear(x)
+        return self._project(x) if _one_token(x) else x @ self.weight.T
 
 
 class Patches(Packed):
@@ -57,7 +57,7 @@ class Patches(Packed):
         down, across = x.shape[1] // tall, x.shape[2] // wide
         windows = view(x)[:, : down * tall, : across * wide].reshape(len(x), down, tall, across, -1)
         out = self.packed.apply(windows.swapaxes(2, 3).reshape(-1, self.packed.inputs))
-        return mx.array(out.reshape(len(x), down, across, -1))
+        return computed(out.reshape(len(x), down, across, -1))
 
 
 class SwiGLU(nn.Module):
@@ -95,10 +95,10 @@ def replace(model: nn.Module) -> None:
             shape = module.weight.shape
             module.packed = Weights(module.weight.reshape(shape[0], -1), module.get("bias"))
             module.weight = module.packed.matrix().reshape(shape)
-            module.__class__ = _mixed(packed, type(module))
+            module.__class__ = _mixed(packed, module.__class__)
     for module in modules:
         if fused := _fused_form(module):
-            module.__class__ = _mixed(fused, type(module))
+            module.__class__ = _mixed(fused, module.__class__)
 
 
 def _packed_form(module: nn.Module, words: int) -> type | None:
@@ -151,4 +151,4 @@ def _rows(x: mx.array) -> np.ndarray:
 
 
 def _array(rows: np.ndarray, like: mx.array) -> mx.array:
-    return mx.array(rows.reshape(*like.shape[:-1], rows.shape[1]))
+    return computed(rows.reshape(*like.shape[:-1], rows.shape[1]))

@@ -34,7 +34,7 @@ _GELU, _GATE = int(Finish.GELU), int(Finish.GATE)
 
 
 class Weights:
-    """An (outputs, inputs) matrix as (panels, inputs, PANEL). bfloat16 stays so, and is widened as it is read."""
+    """An (outputs, inputs) matrix as (panels, inputs, PANEL). bfloat16 is widened only as it is read."""
 
     def __init__(self, weight: mx.array, bias: mx.array | None = None) -> None:
         self.outputs, self.inputs = weight.shape
@@ -59,9 +59,7 @@ class Weights:
 
     def matrix(self) -> mx.array:
         """The float32 weights, as a lazy array that takes no memory unless it is evaluated."""
-        return (
-            self._columns().transpose(0, 3, 2, 1).reshape(-1, self.inputs)[: self.outputs].astype(mx.float32)
-        )
+        return self._columns().transpose(0, 3, 2, 1).reshape(-1, self.inputs)[: self.outputs].astype(mx.float32)
 
     def rows(self, indices: mx.array) -> mx.array:
         """`matrix()[indices]`, without making the matrix."""
@@ -69,9 +67,7 @@ class Weights:
         width = columns.shape[2]
         return columns[indices // PANEL, :, indices % width, indices % PANEL // width].astype(mx.float32)
 
-    def apply(
-        self, x: np.ndarray, finish: Finish = Finish.STORE, out: np.ndarray | None = None
-    ) -> np.ndarray:
+    def apply(self, x: np.ndarray, finish: Finish = Finish.STORE, out: np.ndarray | None = None) -> np.ndarray:
         """(rows, inputs) to (rows, outputs), written to `out` if that is given."""
         if x.shape[1] != self.inputs:
             raise ValueError(f"a layer of {self.inputs} inputs was given {x.shape[1]}")

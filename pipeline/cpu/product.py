@@ -1,10 +1,24 @@
-"""The register-tiled float32 product that the linear layers and attention are built on."""
+"""The register-tiled float32 products that the linear layers and attention are built on."""
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from pipeline.cpu.simd import F32, I32, I64, LANES, call, floats, instruction, read, repeat, write
+from pipeline.cpu.simd import (
+    F32,
+    FLOATS,
+    I32,
+    I64,
+    LANES,
+    WORDS,
+    call,
+    floats,
+    instruction,
+    read,
+    repeat,
+    vector,
+    write,
+)
 
 PANEL = 64 if LANES == 16 else 16
 """Columns made at once. With `_ROWS` rows, the sums fill three quarters of the vector registers on x86."""
@@ -29,6 +43,24 @@ def multiply(builder: ir.IRBuilder, *values: ir.Value) -> None:
 def multiply_bfloat16(builder: ir.IRBuilder, *values: ir.Value) -> None:
     """As `multiply`. Word j of a row of b holds column j in its low half, and j + PANEL / 2 in its high."""
     _emit_call(builder, "multiply_bfloat16", values)
+
+
+@instruction(vector, floats, floats, _int, _int)
+def dots(builder: ir.IRBuilder, probe: ir.Value, rows: ir.Value, stride: ir.Value, depth: ir.Value) -> ir.Value:
+    """The inner products of `probe` with LANES rows, a lane each. `depth` is rounded up to whole vectors."""
+    running = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(LANES)]
+    with cgutils.for_range_slice(builder, I64(0), depth, I64(LANES)) as (axis, _):
+        x = read(builder, builder.gep(probe, [axis]), FLOATS)
+        for row, held in enumerate(running):
+            y = read(builder, builder.gep(rows, [builder.add(builder.mul(stride, I64(row)), axis)]), FLOATS)
+            builder.store(call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, x, y, builder.load(held)), held)
+    # Adding neighbouring lanes of two vectors at once takes far fewer shuffles than a sum across each.
+    sums = [builder.load(held) for held in running]
+    evens, odds = (WORDS(list(range(start, 2 * LANES, 2))) for start in (0, 1))
+    while len(sums) > 1:
+        pairs = zip(sums[::2], sums[1::2], strict=True)
+        sums = [builder.fadd(*(builder.shuffle_vector(*pair, lanes) for lanes in (evens, odds))) for pair in pairs]
+    return sums[0]
 
 
 def _emit_call(builder: ir.IRBuilder, name: str, values: tuple[ir.Value, ...]) -> None:
@@ -73,9 +105,7 @@ def _emit_tile(
     with cgutils.for_range(builder, depth) as loop:
         halves = _emit_columns(builder, builder.gep(b, [builder.mul(loop.index, b_stride)]))
         for row, a_row in enumerate(a_rows):
-            factor = repeat(
-                builder, builder.load(builder.gep(a_row, [builder.mul(loop.index, a_step)])), _HALF
-            )
+            factor = repeat(builder, builder.load(builder.gep(a_row, [builder.mul(loop.index, a_step)])), _HALF)
             for columns, running in zip(halves, sums[2 * row : 2 * row + 2], strict=True):
                 name = f"llvm.fmuladd.v{_HALF}f32"
                 builder.store(call(builder, name, _FLOATS, factor, columns, builder.load(running)), running)

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -27,6 +28,11 @@ Vector = Any
 
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+
+# Numba's type stubs leave out the options that skip its wrappers, which are half of what it compiles.
+jit: Any = numba.njit
+routine: Callable[[Callable[..., Any]], Any] = jit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+"""Decorates a function that only kernels call."""
 
 
 class _VectorType(types.Type):
@@ -72,8 +78,7 @@ def write(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
     builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=4)
 
 
-@intrinsic
-def at(typing: Any, array: Any, index: Any) -> Any:
+def _at(typing: Any, array: Any, index: Any) -> Any:
     """A pointer to `array[index]`. `index` is a tuple, which may leave out the last axes."""
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
@@ -86,6 +91,9 @@ def at(typing: Any, array: Any, index: Any) -> Any:
         return builder.bitcast(builder.gep(start, [offset]), view.data.type)
 
     return types.CPointer(array.dtype)(array, index), lower
+
+
+at: Any = intrinsic(_at)
 
 
 @type_callable(operator.add)

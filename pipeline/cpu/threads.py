@@ -17,9 +17,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pipeline.cpu.simd import I32, I64, at, call, instruction
+from pipeline.cpu.simd import I32, I64, at, call, instruction, routine
 
-COUNT: int = numba.config.NUMBA_NUM_THREADS
+COUNT: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 """The cores that this process may use, unless NUMBA_NUM_THREADS says otherwise."""
 
 # The board's slots. The two counters each have a cache line to themselves.
@@ -74,7 +74,7 @@ def _bind(typing: Any, address: Any, arguments: Any) -> Any:
     return types.UniTuple(types.int64, 2)(address, arguments), lower
 
 
-@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+@routine
 def _work(board: Any) -> None:
     while _peek(board + _UNCLAIMED) > 0:
         # The other slots are read only with a task in hand, while the caller cannot move on.
@@ -99,7 +99,7 @@ def watch(slots: np.ndarray) -> None:
 def launch(slots: np.ndarray, address: int, tasks: int, arguments: tuple[Any, ...]) -> None:
     """Put a kernel on the board, and return once all of its tasks are done."""
     board = at(slots, (0,))
-    board[_ENTRY], board[_FRAME] = _bind(address, arguments)
+    board[_ENTRY], board[_FRAME] = _bind(address, arguments)  # type: ignore[call-arg]
     board[_TASKS] = board[_UNFINISHED] = tasks
     _post(board + _UNCLAIMED, tasks)
     _work(board)

@@ -1,4 +1,4 @@
-"""Fused attention on a CPU, straight from the packed pages. Each call computes at once, in the pools' memory."""
+"""Fused attention on a CPU, straight from the packed pages. Each call runs at once, and in place."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,8 @@ import mlx.core as mx
 import numpy as np
 
 from pipeline.cpu import bits
+from pipeline.cpu.arrays import computed, view
 from pipeline.cpu.attention import FOREVER, Run, attend, sink_scores
-from pipeline.cpu.kernel import view
 from pipeline.cpu.product import PANEL
 from pipeline.kv import rotation
 from pipeline.kv.backends import numba_kernels as kernels
@@ -60,9 +60,7 @@ class Numba:
         lengths = host[:, LENGTH, None]
         coded = coded_pages(lengths)
         pages = np.arange(base, coded.max())
-        lane, index = np.nonzero(
-            (pages >= first_visible_page(lengths, self._format.window)) & (pages < coded)
-        )
+        lane, index = np.nonzero((pages >= first_visible_page(lengths, self._format.window)) & (pages < coded))
         ids = host[lane, TABLE + pages[index] % self._circle]
         self._encode(store, (lane, page_start(index), ids), tokens, bits.FLOAT32)
 
@@ -75,9 +73,7 @@ class Numba:
     def expand(self, store: Store, lanes: mx.array, pages: int) -> KV:
         form = self._format
         out = np.empty((2, len(lanes), form.heads, pages * PAGE, form.dim), np.float32)
-        kernels.expand(
-            out.size // (PAGE * form.dim), _words(store.pages), view(lanes), out, *self._description
-        )
+        kernels.expand(out.size // (PAGE * form.dim), _words(store.pages), view(lanes), out, *self._description)
         return KV(*(mx.array(side, form.dtype) for side in out))
 
     def causal(
@@ -87,7 +83,7 @@ class Numba:
         past = _floats(*join(*context)) if context else None
         sinks = self._sinks(queries, scoring)
         out = attend(probes, past, (keys, values), scoring.scale, causal=True, window=window, sinks=sinks)
-        return mx.array(out, queries.dtype).swapaxes(1, 2)
+        return _cast(computed(out), queries.dtype).swapaxes(1, 2)
 
     def decode(self, store: Store, queries: mx.array, own: KV, lanes: mx.array, scoring: Scoring) -> mx.array:
         form, host, exact = self._format, view(lanes), _words(store.exact)
@@ -104,7 +100,7 @@ class Numba:
             ids = host[due, TABLE + coded[due] % self._circle]
             orders = (host[due, SLOT], exact_row(page_start(coded[due])), ids)
             self._encode(store, orders, (exact[:, :, 0], exact[:, :, 1]), self._kind)
-        return mx.array(out, queries.dtype)
+        return _cast(computed(out), queries.dtype)
 
     def _encode(self, store: Store, columns: Sequence[np.ndarray], source: Run, kind: int) -> None:
         orders = np.stack(columns, axis=1).astype(np.int32, order="C")
@@ -116,9 +112,12 @@ class Numba:
 
 
 def _floats(*arrays: mx.array) -> list[np.ndarray]:
-    widened = [array.astype(mx.float32) for array in arrays]
-    mx.eval(widened)
-    return [view(array) for array in widened]
+    return [view(_cast(array, mx.float32)) for array in arrays]
+
+
+def _cast(array: mx.array, dtype: mx.Dtype) -> mx.array:
+    """`astype` would drop the values that a kernel's result has at hand."""
+    return array if array.dtype == dtype else array.astype(dtype)
 
 
 def _words(pool: mx.array) -> np.ndarray:

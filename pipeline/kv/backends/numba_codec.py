@@ -1,13 +1,13 @@
 """One side of one page, to and from TurboQuant's words: `codecs/turboquant.py` and `packing.py` for kernels.
 
-A block is a page's PAGE vectors as float32, in rows `wide` apart. Selectors are held unfolded in four rows, also
-`wide` apart: selector n of the lane order is at row n % 4, column n // 4. Above 4 bits, four more rows follow.
+A block is a page's PAGE vectors as float32, in rows `wide` apart. Selectors are held unfolded in four
+rows, also `wide` apart: selector n of the lane order is at row n % 4, column n // 4. Above 4 bits, four more
+rows follow.
 """
 
 import math
 
 from pipeline.cpu.bits import BFLOAT16, join_fields, look_up, narrow, split_fields, widen
-from pipeline.cpu.kernel import routine
 from pipeline.cpu.product import PANEL, multiply
 from pipeline.cpu.simd import (
     LANES,
@@ -15,6 +15,7 @@ from pipeline.cpu.simd import (
     Vector,
     keep,
     load,
+    routine,
     scratch,
     splat,
     store,
@@ -67,9 +68,7 @@ def unpack(block: Pointer, words: Pointer, side: int, bits: int, table: Pointer,
             else:
                 for selector in range(4):
                     word = load(planes + (selector * width >> 2) * dim)
-                    store(
-                        target + selector * wide, word >> (selector * width & 3) & ((1 << width) - 1) * _ONES
-                    )
+                    store(target + selector * wide, word >> (selector * width & 3) & ((1 << width) - 1) * _ONES)
 
     widen(scales, words + bits * dim, PAGE, BFLOAT16)
     if side == KEYS:
@@ -151,16 +150,11 @@ def pack(words: Pointer, block: Pointer, side: int, bits: int, table: Pointer, d
                 for axis in range(0, dim, LANES):
                     word = splat(0)
                     for field in range(8):
-                        word = (
-                            word
-                            | (load(block + ((8 * eight + field) * wide + axis)) >> low & 15) << 4 * field
-                        )
+                        word = word | (load(block + ((8 * eight + field) * wide + axis)) >> low & 15) << 4 * field
                     store(ordered + axis, word)
                 for axis in range(dim >> 3):
                     for part in range(8):
-                        selectors[_value_selector(eight, part, axis, dim, wide)] = ordered[
-                            part * (dim >> 3) + axis
-                        ]
+                        selectors[_value_selector(eight, part, axis, dim, wide)] = ordered[part * (dim >> 3) + axis]
 
         width = min(4, bits - low)
         for group in range(0, dim, LANES):

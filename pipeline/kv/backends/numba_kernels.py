@@ -1,17 +1,17 @@
 """The Numba back end's kernels. Pools arrive as float32 views of their words, whatever numbers those hold.
 
-Each takes the same description of the format, from `tables` to `kind`: each side's table; the rotation and its
-inverse, (2, dim, wide); each side's bits, 0 if it is not compressed; the word at which a page's values start;
-and the kind of number in the exact blocks and in pages that are not compressed.
+The parameters from `tables` to `kind` describe the format: each side's table; the rotation and its inverse,
+(2, dim, wide); each side's bits, 0 if it is not compressed; the word at which a page's values start; and the
+kind of number in the exact blocks and in pages that are not compressed.
 """
 
 from numba.extending import register_jitable
 
 from pipeline.cpu.attention import HIDDEN
 from pipeline.cpu.bits import FLOAT16, FLOAT32, narrow, widen
-from pipeline.cpu.kernel import Floats1, Floats2, Floats3, Floats4, Floats5, Ints2, Kernel, routine
-from pipeline.cpu.product import PANEL, multiply
-from pipeline.cpu.simd import LANES, Pointer, at, exp, largest, load, scratch, splat, store, total, zeros
+from pipeline.cpu.kernel import Floats1, Floats2, Floats3, Floats4, Floats5, Ints2, Kernel
+from pipeline.cpu.product import PANEL, dots, multiply
+from pipeline.cpu.simd import LANES, Pointer, at, exp, keep, largest, load, routine, scratch, splat, store, total, zeros
 from pipeline.kv.backends.numba_codec import KEYS, VALUES, pack, rotate, unpack
 from pipeline.kv.layout import ANCHORS, PAGE, RING, coded_pages
 from pipeline.kv.store import LENGTH, SLOT, TABLE
@@ -103,9 +103,7 @@ def expand(
 
 
 @Kernel
-def hold(
-    task: int, exact: Floats5, lanes: Ints2, rows: Ints2, keys: Floats4, values: Floats4, kind: int
-) -> None:
+def hold(task: int, exact: Floats5, lanes: Ints2, rows: Ints2, keys: Floats4, values: Floats4, kind: int) -> None:
     """A task fills one head of a lane's exact block, from the tokens that `rows` names."""
     lane, head = task // keys.shape[1], task % keys.shape[1]
     for side in range(2):
@@ -200,9 +198,11 @@ def decode(
         for query in range(group):
             weights, probe = scores + query * PAGE, (rotated if compressed else plain) + query * wide
             common = _dot(plain + query * wide, mean, dim) if compressed else 0.0
-            for token in range(PAGE):
-                seen = start <= token < end
-                weights[token] = _dot(probe, key_block + token * wide, dim) + common if seen else HIDDEN
+            for token in range(0, PAGE, LANES):
+                found = dots(probe, key_block + token * wide, wide, dim) + common
+                store(weights + token, keep(found, end - token, HIDDEN))
+            for token in range(start):
+                weights[token] = HIDDEN
         for query in range(group):
             mass[query] = _weigh(scores + query * PAGE, top + query, mass[query], sums + query * wide, dim)
         for column in range(0, wide, PANEL):
@@ -217,7 +217,7 @@ def decode(
 
 @routine
 def _weigh(scores: Pointer, top: Pointer, mass: float, sums: Pointer, dim: int) -> float:
-    """Turn one query's scores into weights, move `top` and `sums` to their maximum, and return the new mass."""
+    """Turn a query's scores into weights, move `top` and `sums` to their maximum, and return the mass."""
     tops = splat(top[0])
     for token in range(0, PAGE, LANES):
         tops = max(tops, load(scores + token))
