@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from pipeline.kv.backends import fused_backends
+from pipeline.kv.backends import fused_backends, trial
 from pipeline.kv.backends.contract import KV, Scoring
 from pipeline.kv.backends.reference import Reference
 from pipeline.kv.format import Format
@@ -36,6 +36,14 @@ CASES = [
     case(keys=6, values=7),
     case(window=100, sinks=True, group=8),
     case(window=8),
+    case("prod", keys=2, values=3, dim=80, group=2),
+    case("prod", keys=4, dim=128, window=100, sinks=True),
+    case("polar", keys=3.5, values=2, dim=96, group=1),
+    case("polar", keys=3, dim=256, group=2),
+    case("split", keys=2.5, values=4, dim=80, group=3),
+    case("split", keys=3, values=3.5, window=100),
+    case("affine", keys=3, values=5, dim=96, group=2),
+    case("affine", keys=8, values=2, dim=80, sinks=True),
     case("full"),
     case("full", dim=128, group=5, window=128, sinks=True),
     case("full", dim=256, group=2),
@@ -185,3 +193,8 @@ def test_causal_matches_float64(form, group, sinks, tokens, past):
     for backend in [Reference(), *fused_backends(form)]:
         found = backend.causal(queries, runs[:-1], runs[-1], batch.scoring, form.window)
         assert relative_error(numbers(found), truth) < 2 * tolerance(form)
+
+
+@pytest.mark.parametrize(("form", "group", "sinks"), CASES)
+def test_every_kernel_passes_its_first_use_check(form, group, sinks):
+    assert [trial.fault(backend, form) for backend in kernels_for(form)] in ([None], [None, None])

@@ -105,6 +105,7 @@ class LayerCache(SeamCache):
             return Past()
         pages = coded_pages(self.offset)
         positions = np.r_[: min(ANCHORS, self.offset), page_start(pages) : self.offset]
+        self._store.settle()
         block = self._store.exact[:, :, :, mx.array(exact_row(positions))].astype(self._store.format.dtype)
         # The chunk is about to overwrite these rows.
         mx.eval(block)

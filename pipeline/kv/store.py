@@ -29,14 +29,22 @@ class Store:
         self.pages = mx.zeros((pages, form.heads, form.words), mx.uint32)
         self.exact = mx.zeros((slots, form.heads, 2, EXACT, form.dim), form.exact_dtype)
         """Keys at [:, :, 0] and values at [:, :, 1]."""
+        self.latest: mx.array | None = None
+        """The result of the last kernel that wrote in place, for back ends that order their kernels by it."""
         mx.eval(self.pages, self.exact)
 
     @property
     def nbytes(self) -> int:
         return self.pages.nbytes + self.exact.nbytes
 
+    def settle(self) -> None:
+        """Wait for writes in place, which MLX does not know of, before plain operations read the arrays."""
+        mx.eval(self.latest)
+
     def grow(self, pages: int, slots: int) -> None:
         """Hold at least this much, keeping the contents. Every earlier write must have been scheduled."""
+        if pages > len(self.pages) or slots > len(self.exact):
+            self.settle()
         self.pages, self.exact = _lengthened(self.pages, pages), _lengthened(self.exact, slots)
 
 

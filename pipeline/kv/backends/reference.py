@@ -50,7 +50,9 @@ class Reference:
         blocks = [
             _read(store, lanes[:, TABLE + span.start : TABLE + span.stop]) for span in _spans(store, lanes, pages)
         ]
-        return KV(*(mx.concatenate(side, axis=2).astype(store.format.dtype) for side in zip(*blocks, strict=True)))
+        return KV(
+            *(mx.concatenate(list(side), axis=2).astype(store.format.dtype) for side in zip(*blocks, strict=True))
+        )
 
     def causal(
         self, queries: mx.array, context: Sequence[KV], own: KV, scoring: Scoring, window: int | None

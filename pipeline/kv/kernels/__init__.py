@@ -1,5 +1,8 @@
 """Kernel sources. A `.inc` file is the body of one kernel, and the headers hold what they share.
 
+`.h` files are in the C++ that Metal and CUDA have in common, given the few words that metal.h and cuda.h define.
+`.cuh` files, and causal.inc, are for NVIDIA's tensor cores.
+
 Each kernel is compiled for one format, whose constants go ahead of the headers. Lengths are never constants.
 """
 
@@ -12,9 +15,10 @@ import numpy as np
 from pipeline.kv import layout, store
 from pipeline.kv.format import Format
 from pipeline.kv.levels import STRETCHES, levels
-from pipeline.kv.rotation import signs
+from pipeline.kv.rotation import is_hadamard, signs
 
 THREADS = 128
+TYPES = {mx.float32: "float", mx.float16: "float16_t", mx.bfloat16: "bfloat16_t"}
 
 
 def read(*names: str) -> str:
@@ -50,15 +54,12 @@ def format_constants(form: Format) -> str:
         PAGE_WORDS=form.words,
         STRETCH_COUNT=len(STRETCHES),
     )
-    source += f"typedef {_type_name(form.dtype)} T;\ntypedef {_type_name(form.exact_dtype)} Exact;\n"
-    if form.compressed:
+    source += f"typedef {TYPES[form.dtype]} T;\ntypedef {TYPES[form.exact_dtype]} Exact;\n"
+    if form.compressed and is_hadamard(form.dim):
         flips = np.packbits(signs(form.dim) < 0, bitorder="little").view("<u4")
         source += f"CONSTANT uint SIGNS[] = {literal([f'{word}u' for word in flips])};\n"
+    if form.compressed:
         source += f"CONSTANT float STRETCHES[] = {literal(STRETCHES)};\n"
         source += f"CONSTANT float KEY_LEVELS[] = {literal(levels(int(form.widths.keys)))};\n"
         source += f"CONSTANT float VALUE_LEVELS[] = {literal(levels(int(form.widths.values)))};\n"
     return source
-
-
-def _type_name(dtype: mx.Dtype) -> str:
-    return str(dtype).rpartition(".")[2]

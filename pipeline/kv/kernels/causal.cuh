@@ -4,7 +4,7 @@
 #define PADDED (DIM + 8)  // Keeps the rows that one matrix load reads in different banks.
 
 // The keys or values of one head: a context that the batch may share, then the lane's own.
-struct Run {
+struct Side {
   const T *context, *own;
   int context_length, length;
 

@@ -3,16 +3,17 @@
 
 alignas(16) __shared__ T key_tile[TILE][PADDED];
 alignas(16) __shared__ T value_tile[TILE][PADDED];
-constexpr int GROUP = QUERY_HEADS / HEADS;
+const int query_heads = q_shape[2], served = query_heads / HEADS;
+const float gain = scale[0] * LOG2E;
 const int thread_index = THREAD_INDEX, lane = thread_index % 32, g = lane / 4, t = lane % 4;
-const int head = BLOCK.y, row = BLOCK.z, tokens = q_shape[1], past = HAS_CONTEXT ? past_keys_shape[2] : 0;
-const int first_query = (BLOCKS.x - 1 - BLOCK.x) * 64, query_count = tokens * GROUP;
+const int head = BLOCK.y, row = BLOCK.z, tokens = q_shape[1], past = past_keys_ndim == 4 ? past_keys_shape[2] : 0;
+const int first_query = (BLOCKS.x - 1 - BLOCK.x) * 64, query_count = tokens * served;
 
 const size_t context_at = (size_t(past_keys_shape[0] > 1 ? row : 0) * HEADS + head) * past * DIM;
 const size_t own_at = (size_t(row) * tokens * HEADS + head) * DIM;
-const Run keys = {past_keys + context_at, k + own_at, past, past + tokens};
-const Run values = {past_values + context_at, v + own_at, past, past + tokens};
-const int earliest = past + first_query / GROUP, latest = past + (min(first_query + 64, query_count) - 1) / GROUP;
+const Side keys = {past_keys + context_at, k + own_at, past, past + tokens};
+const Side values = {past_values + context_at, v + own_at, past, past + tokens};
+const int earliest = past + first_query / served, latest = past + (min(first_query + 64, query_count) - 1) / served;
 const int begin = max(0, oldest_visible(earliest));
 keys.start_tile(key_tile, begin, thread_index);
 
@@ -22,8 +23,8 @@ uint fragments[DIM / 16][4];
 UNROLL for (int h = 0; h < 2; h++) {
   query[h] = first_query + thread_index / 32 * 16 + 8 * h + g;
   const int held = min(query[h], query_count - 1);
-  position[h] = past + held / GROUP;
-  at[h] = ((size_t(row) * tokens + held / GROUP) * QUERY_HEADS + head * GROUP + held % GROUP) * DIM + 2 * t;
+  position[h] = past + held / served;
+  at[h] = ((size_t(row) * tokens + held / served) * query_heads + head * served + held % served) * DIM + 2 * t;
   UNROLL for (int d = 0; d < DIM; d += 8) fragments[d / 16][h + d % 16 / 4] = *(const uint*)(q + at[h] + d);
 }
 
@@ -54,13 +55,13 @@ ROLLED for (int first = begin; first <= latest; first += TILE) {
   UNROLL for (int h = 0; h < 2; h++) {
     float tile_top = HIDDEN;
     UNROLL for (int n = 0; n < TILE / 8; n++) tile_top = max(tile_top, max(scores[n][2 * h], scores[n][2 * h + 1]));
-    const float new_top = max(top[h], lanes_max<1, 4>(tile_top) * (SCALE * LOG2E)), fade = power_of_two(top[h] - new_top);
+    const float new_top = max(top[h], lanes_max<1, 4>(tile_top) * gain), fade = power_of_two(top[h] - new_top);
     top[h] = new_top;
     mass[h] *= fade;
     UNROLL for (int i = 0; i < DIM / 4; i++) sum[i / 2][2 * h + i % 2] *= fade;
     UNROLL for (int i = 0; i < TILE / 4; i++) {
       float& score = scores[i / 2][2 * h + i % 2];
-      score = power_of_two(score * (SCALE * LOG2E) - new_top);
+      score = power_of_two(score * gain - new_top);
       mass[h] += score;
     }
   }
@@ -76,7 +77,7 @@ ROLLED for (int first = begin; first <= latest; first += TILE) {
 }
 
 UNROLL for (int h = 0; h < 2; h++) {
-  const float sink = SINKS ? power_of_two(float(sinks[head * GROUP + query[h] % GROUP]) * LOG2E - top[h]) : 0.f;
+  const float sink = power_of_two(float(sinks[head * served + query[h] % served]) * LOG2E - top[h]);
   const float inverse = 1 / (lanes_sum<1, 4>(mass[h]) + sink);
   UNROLL for (int d = 0; d < DIM; d += 8) {
     const uint both = pair(sum[d / 8][2 * h] * inverse, sum[d / 8][2 * h + 1] * inverse);

@@ -2,12 +2,13 @@
 // Four threads share a token, and each holds a quarter of its coordinates.
 
 #define QUARTER (DIM / 4)
+#define QUARTER_RUN (DIM % 32 ? 4 : 8)
 
 // Tokens to read, wherever they lie.
 template <typename X> struct Tokens {
   const DEVICE X* first;
   size_t token_stride, stride;
-  FN float at(int token, int d) const { return float(first[token * token_stride + d * stride]); }
+  FN float at(int token, int d) const THREAD { return float(first[token * token_stride + d * stride]); }
 };
 
 #if COMPRESSED
@@ -18,29 +19,8 @@ template <typename X> struct Tokens {
 struct CodecSpace {
   float mean[DIM];
   float levels[1 << (KEY_BITS > VALUE_BITS ? KEY_BITS : VALUE_BITS)];
-  alignas(8) uchar codes[PAGE][DIM + 8];
+  uchar codes[PAGE][DIM + 8];
 };
-
-FN float flip(float x, int d) { return as_float(as_bits(x) ^ ((SIGNS[d / 32] >> (d % 32)) << 31)); }
-
-// The orthonormal Hadamard transform of a vector that DIM / N neighbouring lanes hold, N coordinates each.
-template <int N> FN void hadamard(THREAD float (&x)[N], int lane) {
-  UNROLL for (int bit = 1; bit < N; bit *= 2) {
-    UNROLL for (int i = 0; i < N; i++) {
-      if (i & bit) continue;
-      const float a = x[i], b = x[i | bit];
-      x[i] = a + b;
-      x[i | bit] = a - b;
-    }
-  }
-  UNROLL for (int bit = 1; bit < DIM / N; bit *= 2) {
-    const float sign = lane & bit ? -1.f : 1.f;
-    UNROLL for (int i = 0; i < N; i++) x[i] = sign * x[i] + from_partner(x[i], bit);
-  }
-  UNROLL for (int i = 0; i < N; i++) x[i] *= INVERSE_ROOT_DIM;
-}
-
-FN int coordinate(int quarter, int i) { return i / 8 * 32 + quarter * 8 + i % 8; }
 
 // The code that stands `index` codes into a page in lane order.
 template <bool KEYS> FN SHARED uchar* code_at(SHARED CodecSpace& space, int index) {
@@ -65,10 +45,16 @@ template <int BITS> FN uint unfold(THREAD const uint* words, int s) {
   return words[0] >> s & 0x11111111u;
 }
 
+FN uint field(uint selector, int i) { return selector >> 4 * (i % 8) & 15; }
+
 // Code i of the 32 that BITS words hold.
-template <int BITS> FN uint unpack_code(THREAD const uint (&words)[BITS], int i) {
-  const uint low = unfold<(BITS < 4 ? BITS : 4)>(words, i / 8) >> 4 * (i % 8) & 15;
-  return BITS <= 4 ? low : low | (unfold<BITS - 4>(words + 4, i / 8) >> 4 * (i % 8) & 15) << 4;
+template <int BITS> FN uint unpack_code(THREAD const uint (&words)[8], int i) {
+  const uint low = field(unfold<(BITS < 4 ? BITS : 4)>(words, i / 8), i);
+  return BITS <= 4 ? low : low | field(unfold<BITS - 4>(words + 4, i / 8), i) << 4;
+}
+
+template <int BITS> FN float token_scale(const DEVICE uint* side, int token) {
+  return as_float(uint(((const DEVICE ushort*)(side + SCALES(BITS)))[token]) << 16);
 }
 
 template <bool KEYS, int BITS> FN void load_levels(SHARED CodecSpace& space, int thread_index) {
@@ -76,7 +62,7 @@ template <bool KEYS, int BITS> FN void load_levels(SHARED CodecSpace& space, int
   for (int i = thread_index; i < 1 << BITS; i += THREADS) space.levels[i] = KEYS ? KEY_LEVELS[i] : VALUE_LEVELS[i];
 }
 
-template <int BITS> FN int nearest(SHARED const CodecSpace& space, float x) {
+template <int BITS> FN int nearest_code(SHARED const CodecSpace& space, float x) {
   int code = x > 0 ? 1 << (BITS - 1) : 0;
   UNROLL for (int step = 1 << (BITS - 2); step; step /= 2) {
     if (2 * x > space.levels[code + step - 1] + space.levels[code + step]) code += step;
@@ -85,25 +71,26 @@ template <int BITS> FN int nearest(SHARED const CodecSpace& space, float x) {
 }
 
 template <bool KEYS, int BITS, typename X>
-FN void encode_side(DEVICE uint* out, Tokens<X> tokens, SHARED CodecSpace& space, int thread_index) {
+FN void encode_side(DEVICE uint* out, Tokens<X> tokens, SHARED CodecSpace& space, int thread_index,
+                    const DEVICE float* rotation) {
   const int token = thread_index / 4, quarter = thread_index % 4;
   load_levels<KEYS, BITS>(space, thread_index);
   for (int d = thread_index; KEYS && d < DIM; d += THREADS) {
     float sum = 0;
     for (int i = 0; i < PAGE; i++) sum += tokens.at(i, d);
-    const float16 mean = float16(min(max(sum / PAGE, -65504.f), 65504.f));
-    ((DEVICE float16*)(out + KEY_MEAN))[d] = mean;
+    const float16_t mean = float16_t(min(max(sum / PAGE, -65504.f), 65504.f));
+    ((DEVICE float16_t*)(out + KEY_MEAN))[d] = mean;
     space.mean[d] = float(mean);
   }
   sync_block();
 
   float x[QUARTER], squares = 0;
   UNROLL for (int i = 0; i < QUARTER; i++) {
-    const int d = coordinate(quarter, i);
-    x[i] = flip(tokens.at(token, d) - (KEYS ? space.mean[d] : 0.f), d);
+    const int d = coordinate<4, QUARTER_RUN>(quarter, i);
+    x[i] = tokens.at(token, d) - (KEYS ? space.mean[d] : 0.f);
     squares += x[i] * x[i];
   }
-  hadamard(x, quarter);
+  rotate_vector<true, 4, QUARTER_RUN>(x, thread_index % 32, rotation);
   const float size = sqrt(lanes_sum<1, 4>(squares) / DIM);
 
   float best_cosine = -1, best_gain = 0, best_length = 1;
@@ -111,7 +98,7 @@ FN void encode_side(DEVICE uint* out, Tokens<X> tokens, SHARED CodecSpace& space
     const float gain = STRETCHES[s] / max(size, 1e-30f);
     float along = 0, length = 0;
     UNROLL for (int i = 0; i < QUARTER; i++) {
-      const float level = space.levels[nearest<BITS>(space, x[i] * gain)];
+      const float level = space.levels[nearest_code<BITS>(space, x[i] * gain)];
       along += level * x[i];
       length += level * level;
     }
@@ -120,9 +107,9 @@ FN void encode_side(DEVICE uint* out, Tokens<X> tokens, SHARED CodecSpace& space
     if (cosine > best_cosine) best_cosine = cosine, best_gain = gain, best_length = length;
   }
   UNROLL for (int i = 0; i < QUARTER; i++) {
-    space.codes[token][coordinate(quarter, i)] = nearest<BITS>(space, x[i] * best_gain);
+    space.codes[token][coordinate<4, QUARTER_RUN>(quarter, i)] = nearest_code<BITS>(space, x[i] * best_gain);
   }
-  const uint scale = as_bits(size / best_length);  // Rounded to bfloat16 below, ties to even.
+  const uint scale = as_bits(size / best_length);  // Rounded to bfloat16_t below, ties to even.
   if (quarter == 0) ((DEVICE ushort*)(out + SCALES(BITS)))[token] = (scale + 0x7fff + (scale >> 16 & 1)) >> 16;
   sync_block();
 
@@ -140,28 +127,29 @@ FN void encode_side(DEVICE uint* out, Tokens<X> tokens, SHARED CodecSpace& space
 }
 
 template <bool KEYS, int BITS>
-FN void decode_side(DEVICE T* out, const DEVICE uint* page, SHARED CodecSpace& space, int thread_index) {
+FN void decode_side(DEVICE T* out, const DEVICE uint* page, SHARED CodecSpace& space, int thread_index,
+                    const DEVICE float* rotation) {
   const int token = thread_index / 4, quarter = thread_index % 4;
   load_levels<KEYS, BITS>(space, thread_index);
   for (int d = thread_index; KEYS && d < DIM; d += THREADS) {
-    space.mean[d] = float(((const DEVICE float16*)(page + KEY_MEAN))[d]);
+    space.mean[d] = float(((const DEVICE float16_t*)(page + KEY_MEAN))[d]);
   }
   for (int group = thread_index; group < DIM; group += THREADS) {
-    uint words[BITS];
+    uint words[8] = {};
     UNROLL for (int j = 0; j < BITS; j++) words[j] = page[j * DIM + group];
     UNROLL for (int i = 0; i < 32; i++) *code_at<KEYS>(space, group * 32 + i) = unpack_code<BITS>(words, i);
   }
   sync_block();
 
-  const float scale = as_float(uint(((const DEVICE ushort*)(page + SCALES(BITS)))[token]) << 16);
+  const float scale = token_scale<BITS>(page, token);
   float x[QUARTER];
-  UNROLL for (int i = 0; i < QUARTER; i++) x[i] = space.levels[space.codes[token][coordinate(quarter, i)]];
-  hadamard(x, quarter);
-  UNROLL for (int i = 0; i < QUARTER; i += 8) {
-    const int d = coordinate(quarter, i);
-    Eight<T> run;
-    UNROLL for (int j = 0; j < 8; j++) run.at[j] = T(flip(x[i + j], d + j) * scale + (KEYS ? space.mean[d + j] : 0.f));
-    *(DEVICE Eight<T>*)(out + token * DIM + d) = run;
+  UNROLL for (int i = 0; i < QUARTER; i++) x[i] = space.levels[space.codes[token][coordinate<4, QUARTER_RUN>(quarter, i)]];
+  rotate_vector<false, 4, QUARTER_RUN>(x, thread_index % 32, rotation);
+  UNROLL for (int i = 0; i < QUARTER; i += QUARTER_RUN) {
+    const int d = coordinate<4, QUARTER_RUN>(quarter, i);
+    Run<T, QUARTER_RUN> run;
+    UNROLL for (int j = 0; j < QUARTER_RUN; j++) run.at[j] = T(x[i + j] * scale + (KEYS ? space.mean[d + j] : 0.f));
+    *(DEVICE Run<T, QUARTER_RUN>*)(out + token * DIM + d) = run;
   }
 }
 
@@ -170,21 +158,22 @@ FN void decode_side(DEVICE T* out, const DEVICE uint* page, SHARED CodecSpace& s
 struct CodecSpace { char unused; };
 
 template <bool KEYS, int BITS, typename X>
-FN void encode_side(DEVICE uint* out, Tokens<X> tokens, SHARED CodecSpace&, int thread_index) {
+FN void encode_side(DEVICE uint* out, Tokens<X> tokens, SHARED CodecSpace&, int thread_index, const DEVICE float*) {
   for (int i = thread_index; i < PAGE * DIM; i += THREADS) ((DEVICE T*)out)[i] = T(tokens.at(i / DIM, i % DIM));
 }
 
 template <bool KEYS, int BITS>
-FN void decode_side(DEVICE T* out, const DEVICE uint* page, SHARED CodecSpace&, int thread_index) {
-  for (int i = thread_index; i < PAGE * DIM / 8; i += THREADS) ((DEVICE Eight<T>*)out)[i] = ((const DEVICE Eight<T>*)page)[i];
+FN void decode_side(DEVICE T* out, const DEVICE uint* page, SHARED CodecSpace&, int thread_index, const DEVICE float*) {
+  for (int i = thread_index; i < KEY_WORDS / 4; i += THREADS) ((DEVICE uint4*)out)[i] = ((const DEVICE uint4*)page)[i];
 }
 
 #endif
 
 template <typename X>
-FN void encode_page(DEVICE uint* page, Tokens<X> keys, Tokens<X> values, SHARED CodecSpace& space, int thread_index) {
-  encode_side<true, KEY_BITS>(page, keys, space, thread_index);
-  encode_side<false, VALUE_BITS>(page + KEY_WORDS, values, space, thread_index);
+FN void encode_page(DEVICE uint* page, Tokens<X> keys, Tokens<X> values, SHARED CodecSpace& space, int thread_index,
+                    const DEVICE float* rotation) {
+  encode_side<true, KEY_BITS>(page, keys, space, thread_index, rotation);
+  encode_side<false, VALUE_BITS>(page + KEY_WORDS, values, space, thread_index, rotation);
 }
 
 FN Exact to_exact(float x) { return Exact(sizeof(Exact) < sizeof(T) ? min(max(x, -65504.f), 65504.f) : x); }

@@ -8,21 +8,17 @@
 #define DECLARE_SHARED __shared__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
-#define THREAD_INDEX int(threadIdx.x)
-#define BLOCK blockIdx
-#define BLOCKS gridDim
 
 typedef unsigned int uint;
 typedef unsigned short ushort;
 typedef unsigned char uchar;
-typedef __nv_bfloat16 bfloat16;
-typedef __half float16;
-typedef float float32;
+typedef __nv_bfloat16 bfloat16_t;
+typedef __half float16_t;
 
 FN void sync_block() { __syncthreads(); }
 template <typename X> FN X from_lane(X x, int lane) { return __shfl_sync(~0u, x, lane); }
 template <typename X> FN X from_partner(X x, int bit) { return __shfl_xor_sync(~0u, x, bit); }
-FN uint vote(bool yes) { return __ballot_sync(~0u, yes); }
+FN uint vote(bool yes, int) { return __ballot_sync(~0u, yes); }
 FN float as_float(uint bits) { return __uint_as_float(bits); }
 FN uint as_bits(float x) { return __float_as_uint(x); }
 

@@ -33,5 +33,10 @@ template <int FROM, int TO> FN float lanes_max(float x) {
   return x;
 }
 
-// Eight numbers that move as one load or store.
-template <typename X> struct alignas(16) Eight { X at[8]; };
+// Numbers that move as one load or store.
+template <typename X, int N> struct alignas(sizeof(X) * N < 16 ? sizeof(X) * N : 16) Run { X at[N]; };
+
+// Where LANES lanes share a vector, taking turns of RUN coordinates: which is a lane's i-th.
+template <int LANES, int RUN> FN int coordinate(int lane, int i) { return (i / RUN * LANES + lane) * RUN + i % RUN; }
+
+#define IN_HEAD(d) (DIM % 32 == 0 || (d) < DIM)

@@ -6,29 +6,27 @@
 
 struct Queries {
   alignas(16) T plain[4][DIM];
-#if COMPRESSED
   alignas(16) signed char rotated[8][DIM];
-  float step[4];
-#endif
-
-  // A warp gives one head, a slice in each lane.
-  FN void set(int head, float (&x)[SLICE], int lane) {
-    UNROLL for (int e = 0; e < SLICE; e++) plain[head][lane * SLICE + e] = T(x[e]);
-#if COMPRESSED
-    float largest = 1e-30f;
-    UNROLL for (int e = 0; e < SLICE; e++) x[e] = flip(x[e], lane * SLICE + e);
-    hadamard(x, lane);
-    UNROLL for (int e = 0; e < SLICE; e++) largest = max(largest, abs(x[e]));
-    const float unit = lanes_max<1, 32>(largest) / (127 * 256);
-    UNROLL for (int e = 0; e < SLICE; e++) {
-      const int whole = __float2int_rn(x[e] / unit), high = (whole + 128) >> 8;
-      rotated[2 * head][lane * SLICE + e] = high;
-      rotated[2 * head + 1][lane * SLICE + e] = whole - high * 256;
-    }
-    step[head] = unit * SCALE * LOG2E * KEY_STEP;
-#endif
-  }
+  float scale, step[4];
 };
+
+// A warp gives one head, a slice in each lane.
+FN void set_query(Queries& queries, int head, float (&x)[SLICE], float scale, int lane, const float* rotation) {
+  UNROLL for (int e = 0; e < SLICE; e++) queries.plain[head][lane * SLICE + e] = T(x[e]);
+  queries.scale = scale;
+#if COMPRESSED
+  rotate_vector<true, 32, SLICE>(x, lane, rotation);
+  float largest = 1e-30f;
+  UNROLL for (int e = 0; e < SLICE; e++) largest = max(largest, abs(x[e]));
+  const float unit = lanes_max<1, 32>(largest) / (127 * 256);
+  UNROLL for (int e = 0; e < SLICE; e++) {
+    const int whole = __float2int_rn(__fdividef(x[e], unit)), high = (whole + 128) >> 8;
+    queries.rotated[2 * head][lane * SLICE + e] = high;
+    queries.rotated[2 * head + 1][lane * SLICE + e] = whole - high * 256;
+  }
+  queries.step[head] = unit * scale * KEY_STEP;
+#endif
+}
 
 // Each lane has two pairs of 16-bit weights. Gives it, in order, those of tokens 8t to 8t + 7 for head g / 2.
 FN void trade_weights(uint (&pairs)[4], uint first, uint second, int lane) {
@@ -38,56 +36,50 @@ FN void trade_weights(uint (&pairs)[4], uint first, uint second, int lane) {
 
 FN uint4 load_if(bool wanted, const T* from) { return wanted ? *(const uint4*)from : make_uint4(0, 0, 0, 0); }
 
-struct ExactReader {
-  static constexpr int RUN = 8;
-  const Queries& queries;
-  int lane;
+#define EXACT_RUN 8
 
-  FN ExactReader(const Queries& queries, int lane) : queries(queries), lane(lane) {}
-
-  // Hidden tokens are not read: they may be another sequence's leavings, even NaN.
-  FN void attend(Softmax& softmax, const T* keys, const T* values, uint visible) const {
-    const int g = lane / 4, t = lane % 4;
-    float products[2][4] = {};
-    UNROLL for (int d = 0; d < DIM; d += 32) {
-      const uint4 q = *(const uint4*)&queries.plain[g / 2][d + 8 * t];
-      UNROLL for (int m = 0; m < 2; m++) {
-        const int token = 4 * g + 2 * m;
-        const uint4 a = load_if(visible >> token & 1, keys + token * DIM + d + 8 * t);
-        const uint4 b = load_if(visible >> token & 2, keys + (token + 1) * DIM + d + 8 * t);
-        multiply(products[m], {a.x, b.x, a.y, b.y}, q.x, q.y);
-        multiply(products[m], {a.z, b.z, a.w, b.w}, q.z, q.w);
-      }
-    }
-    float scores[4];
-    UNROLL for (int r = 0; r < 4; r++) scores[r] = products[r / 2][r % 2 * 2] * (SCALE * LOG2E);
-    const float worth = softmax.weigh(scores, 0, visible, g);
-    uint weights[4];
-    trade_weights(weights, pair(scores[0], scores[1]), pair(scores[2], scores[3]), lane);
-
-    UNROLL for (int d = 0; d < DIM; d += 64) {
-      uint x[8][4];
-      UNROLL for (int u = 0; u < 8; u++) {
-        const uint4 run = load_if(visible >> (8 * t + u) & 1, values + (8 * t + u) * DIM + d + 8 * g);
-        x[u][0] = run.x, x[u][1] = run.y, x[u][2] = run.z, x[u][3] = run.w;
-      }
-      UNROLL for (int j = 0; j < 4; j++) {
-        float c[4] = {};
-        UNROLL for (int u = 0; u < 8; u += 4) {
-          const uint a[4] = {permute(x[u][j], x[u + 1][j], 0x5410), permute(x[u][j], x[u + 1][j], 0x7632),
-                             permute(x[u + 2][j], x[u + 3][j], 0x5410), permute(x[u + 2][j], x[u + 3][j], 0x7632)};
-          multiply(c, a, weights[u / 2], weights[u / 2 + 1]);
-        }
-        softmax.sum[d / 8 + 2 * j] += c[0] * worth;
-        softmax.sum[d / 8 + 2 * j + 1] += c[2] * worth;
-      }
+// Hidden tokens are not read: they may be another sequence's leavings, even NaN.
+FN void attend_exact(Softmax& softmax, const Queries& queries, const T* keys, const T* values, uint visible, int lane) {
+  const int g = lane / 4, t = lane % 4;
+  float products[2][4] = {};
+  UNROLL for (int d = 0; d < DIM; d += 32) {
+    const uint4 q = *(const uint4*)&queries.plain[g / 2][d + 8 * t];
+    UNROLL for (int m = 0; m < 2; m++) {
+      const int token = 4 * g + 2 * m;
+      const uint4 a = load_if(visible >> token & 1, keys + token * DIM + d + 8 * t);
+      const uint4 b = load_if(visible >> token & 2, keys + (token + 1) * DIM + d + 8 * t);
+      multiply(products[m], {a.x, b.x, a.y, b.y}, q.x, q.y);
+      multiply(products[m], {a.z, b.z, a.w, b.w}, q.z, q.w);
     }
   }
-};
+  float scores[4];
+  UNROLL for (int r = 0; r < 4; r++) scores[r] = products[r / 2][r % 2 * 2] * queries.scale;
+  const float worth = softmax.weigh(scores, 0, visible, g);
+  uint weights[4];
+  trade_weights(weights, pair(scores[0], scores[1]), pair(scores[2], scores[3]), lane);
+
+  UNROLL for (int d = 0; d < DIM; d += 64) {
+    uint x[8][4];
+    UNROLL for (int u = 0; u < 8; u++) {
+      const uint4 run = load_if(visible >> (8 * t + u) & 1, values + (8 * t + u) * DIM + d + 8 * g);
+      x[u][0] = run.x, x[u][1] = run.y, x[u][2] = run.z, x[u][3] = run.w;
+    }
+    UNROLL for (int j = 0; j < 4; j++) {
+      float c[4] = {};
+      UNROLL for (int u = 0; u < 8; u += 4) {
+        const uint a[4] = {permute(x[u][j], x[u + 1][j], 0x5410), permute(x[u][j], x[u + 1][j], 0x7632),
+                           permute(x[u + 2][j], x[u + 3][j], 0x5410), permute(x[u + 2][j], x[u + 3][j], 0x7632)};
+        multiply(c, a, weights[u / 2], weights[u / 2 + 1]);
+      }
+      softmax.sum[d / 8 + 2 * j] += c[0] * worth;
+      softmax.sum[d / 8 + 2 * j + 1] += c[2] * worth;
+    }
+  }
+}
 
 #if COMPRESSED
 
-template <int N> struct alignas(N < 4 ? 4 * N : 16) Words { uint at[N]; };
+template <int N> using Words = Run<uint, N>;
 
 // A lane's share of one side of a page.
 template <bool KEYS, int BITS> struct Codes {
@@ -126,19 +118,19 @@ template <bool KEYS, int BITS> struct Codes {
 };
 
 struct PageReader {
-  static constexpr int RUN = EIGHTH;
   Words<2 * SLICE> rotated;
   float plain[EIGHTH], step;
   int lane;
 
-  FN PageReader(const Queries& queries, int lane) : lane(lane) {
+  FN void start(const Queries& queries, int own_lane) {
+    lane = own_lane;
     const int g = lane / 4, t = lane % 4;
     rotated = *(const Words<2 * SLICE>*)&queries.rotated[g][t * QUARTER];
-    UNROLL for (int e = 0; e < EIGHTH; e++) plain[e] = float(queries.plain[t][g * EIGHTH + e]) * (SCALE * LOG2E);
+    UNROLL for (int e = 0; e < EIGHTH; e++) plain[e] = float(queries.plain[t][g * EIGHTH + e]) * queries.scale;
     step = queries.step[t];
   }
 
-  FN void attend(Softmax& softmax, const uint* page, uint visible) const {
+  FN void attend(Softmax& softmax, const Queries&, const uint* page, uint visible) const {
     const int g = lane / 4;
     Codes<true, KEY_BITS> keys;
     Codes<false, VALUE_BITS> values;
@@ -176,16 +168,6 @@ struct PageReader {
       softmax.sum[e] += float(c[0] * 256 + c[1]) * worth;
       softmax.sum[e + 1] += float(c[2] * 256 + c[3]) * worth;
     }
-  }
-};
-
-#else
-
-struct PageReader : ExactReader {
-  using ExactReader::ExactReader;
-
-  FN void attend(Softmax& softmax, const uint* page, uint visible) const {
-    ExactReader::attend(softmax, (const T*)page, (const T*)(page + KEY_WORDS), visible);
   }
 };
 

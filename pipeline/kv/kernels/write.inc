@@ -16,10 +16,9 @@ if (BLOCK.x == BLOCKS.x - 1) {
     block[i] = to_exact(keys.at(token, i % DIM));
     block[EXACT * DIM + i] = to_exact(values.at(token, i % DIM));
   }
-  done[0] = 0;
 } else if (page >= first_visible_page(length) && page < coded) {
   keys.first += page_start(BLOCK.x) * keys.token_stride;
   values.first += page_start(BLOCK.x) * values.token_stride;
   const int id = lanes[row * width + table_column(page)];
-  encode_page((DEVICE uint*)pages + page_offset(id, head), keys, values, space, thread_index);
+  encode_page((DEVICE uint*)pages + page_offset(id, head), keys, values, space, thread_index, rotation);
 }

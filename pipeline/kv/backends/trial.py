@@ -1,0 +1,82 @@
+"""The check that a fused back end passes before it is used: a small batch, beside the reference."""
+
+import mlx.core as mx
+import numpy as np
+
+from pipeline.kv.backends.contract import KV, Backend, Scoring
+from pipeline.kv.backends.reference import Reference
+from pipeline.kv.format import Format
+from pipeline.kv.layout import coded_pages, window_pages
+from pipeline.kv.store import Store, make_lanes
+
+_LENGTHS = np.array([3, 67, 200])
+"""Within the anchors; about to code its first page; past several."""
+_ROUNDING = 0.02
+_TIPPED = 0.15
+"""The share of vectors whose codes rounding may tip. NVIDIA's default float32 products alone tip up to 0.05."""
+
+
+def fault(backend: Backend, form: Format) -> str | None:
+    """What is wrong with the back end on this device, if anything."""
+    try:
+        return _compare(backend, form)
+    except Exception as error:  # Each compiler fails in its own way.
+        return f"fails ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
+
+
+def _compare(backend: Backend, form: Format) -> str | None:
+    rng, reference = np.random.default_rng(0), Reference()
+
+    def noise(*shape: int) -> mx.array:
+        return mx.array(rng.standard_normal(shape, np.float32)).astype(form.dtype)
+
+    def tokens(rows: int, count: int) -> KV:
+        return KV(noise(rows, form.heads, count, form.dim) + 1, noise(rows, form.heads, count, form.dim))
+
+    rows, pages = len(_LENGTHS), coded_pages(int(_LENGTHS.max()) + 1)
+    pages = min(pages, window_pages(form.window)) if form.window else pages
+    # A wide table has decode split the lanes.
+    tables = np.pad(np.arange(rows * pages).reshape(rows, pages), [(0, 0), (0, 16)])
+    lanes = mx.array(make_lanes(range(rows), _LENGTHS, tables))
+    store, expected = Store(form, rows * pages, rows), Store(form, rows * pages, rows)
+    fresh, own = tokens(rows, int(_LENGTHS.max())), tokens(rows, 1)
+    query_heads = 2 * form.heads
+    scoring = Scoring(form.dim**-0.5, noise(query_heads))
+
+    mx.eval(backend.write(store, fresh, lanes, 0), reference.write(expected, fresh, lanes, 0))
+    if not _same_pages(store, expected):
+        return "stores pages that differ from the reference's"
+    expected.pages = store.pages + 0
+    mx.eval(expected.pages)
+    if not all(map(_close, backend.expand(store, lanes, 1), reference.expand(expected, lanes, 1))):
+        return "expands pages unlike the reference"
+    queries = noise(rows, query_heads, 1, form.dim)
+    found, wanted = (
+        path.decode(held, queries, own, lanes, scoring) for path, held in ((backend, store), (reference, expected))
+    )
+    if not _close(found, wanted) or not _same_pages(store, expected):
+        return "decodes unlike the reference"
+
+    queries, context, own = noise(1, query_heads, 40, form.dim), tokens(1, 70), tokens(1, 40)
+    found = backend.causal(queries, [context], own, scoring, form.window)
+    context, own = (KV(*(x.astype(mx.float32) for x in run)) for run in (context, own))
+    if not _close(found, reference.causal(queries.astype(mx.float32), [context], own, scoring, form.window)):
+        return "attends to a prompt unlike the reference"
+    return None
+
+
+def _errors(found: mx.array, wanted: mx.array) -> np.ndarray:
+    """For each vector, relative to its length."""
+    a, b = (np.array(x.astype(mx.float32)) for x in (found, wanted))
+    return np.linalg.norm(a - b, axis=-1) / (np.linalg.norm(b, axis=-1) + 1e-6)
+
+
+def _close(found: mx.array, wanted: mx.array) -> bool:
+    return bool(_errors(found, wanted).max() < _ROUNDING)
+
+
+def _same_pages(store: Store, expected: Store) -> bool:
+    """Page by page, so that one which was never written does not hide among the others."""
+    sides = zip(*(held.format.decode(held.pages) for held in (store, expected)), strict=True)
+    tipped = np.stack([~(_errors(*pair) < _ROUNDING) for pair in sides])
+    return bool(tipped.mean() < _TIPPED and tipped.mean(axis=-1).max() < 0.6)
