@@ -12,6 +12,7 @@ from benchmarks.result import Result
 from benchmarks.shapes import release
 from pipeline.kv.backends import choose_backend
 from pipeline.kv.backends.contract import KV, Backend, Scoring
+from pipeline.kv.backends.portable import Portable
 from pipeline.kv.format import Format
 from pipeline.kv.layout import coded_pages
 from pipeline.kv.store import Store, make_lanes
@@ -105,3 +106,7 @@ def run() -> Iterator[Result]:
             chosen, name = (widths("full"), "full") if bits == 16 else (widths("turboquant", bits), f"{bits} bits")
             what = f"Decode attention, {name}, {rows} x {length:,}, heads of {dim}"
             yield Result(what, "ms", ours_ms(chosen, rows, length, dim), *peer)
+    if mx.cuda.is_available():
+        shared = ours_ms(widths("turboquant", 3), 32, 8192, 128, lambda form: Portable(form, "cuda"))
+        what = "Decode attention by the kernel that Metal shares, 3 bits, 32 x 8,192, heads of 128"
+        yield Result(what, "ms", shared, mlx_ms(32, 8192, 128, masked=True), "MLX bf16, masked")

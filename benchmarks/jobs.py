@@ -1,20 +1,55 @@
 """Whole jobs in the 1B shape, through the command, against mlx-lm's BatchGenerator."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from benchmarks.result import Result
-from benchmarks.shapes import random_model
-from benchmarks.workloads import command_seconds, mlx_lm_cost, workload
+from benchmarks.sampling import SCHEMA
+from benchmarks.shapes import THREE_BITS, random_model
+from benchmarks.workloads import Workload, command_seconds, engine_cost, mlx_lm_cost, workload
 
-THREE_BITS = ("cache=turboquant", "cache.bits=3")
 SHORT = workload(512, (64, 512), (32, 256))
 PREFIX = workload(256, (16, 128), (32, 128), prefixes=4, prefix=2048)
+_OPTIONS = ("cache=turboquant", "cache.bits=3")
+_WARM_UP = workload(32, (64, 512), (8, 16))
 
 
-def run() -> Iterator[Result]:
+def against_mlx_lm(name: str, work: Workload, batch: int, prefill_batch: int) -> Result:
+    """The two settings are mlx-lm's, the best of those that docs/benchmarks.md lists."""
     model = random_model("1B")
-    mlx_lm_cost(workload(32, (64, 512), (8, 16)), model)
-    # mlx-lm's settings are the best of those in docs/benchmarks.md.
-    for name, work, batch, prefill in (("Short job", SHORT, 512, 64), ("Prefix job", PREFIX, 256, 16)):
-        peer, _ = mlx_lm_cost(work, model, completion_batch_size=batch, prefill_batch_size=prefill)
-        yield Result(name, "s", command_seconds(work, model, *THREE_BITS), peer, "mlx-lm")
+    peer, _ = mlx_lm_cost(work, model, completion_batch_size=batch, prefill_batch_size=prefill_batch)
+    return Result(name, "s", command_seconds(work, model, *_OPTIONS), peer, "mlx-lm")
+
+
+def warm_up() -> None:
+    """Both sides compile kernels once on a new machine, and keep them on disk."""
+    against_mlx_lm("", _WARM_UP, 32, 8)
+
+
+def main_jobs() -> Iterator[Result]:
+    warm_up()
+    yield against_mlx_lm("Short job", SHORT, 512, 64)
+    yield against_mlx_lm("Prefix job", PREFIX, 256, 16)
+
+
+def other_jobs() -> Iterator[Result]:
+    yield against_mlx_lm("One row, 200 in and 500 out", workload(1, (200, 200), (500, 500)), 1, 1)
+    yield against_mlx_lm("10,000 tiny rows", workload(10_000, (8, 24), (4, 12)), 1024, 512)
+
+
+def sampling() -> Iterator[Result]:
+    model, work = random_model("1B"), workload(64, (64, 64), (512, 512))
+    # Random weights would never close a string or end a list. This keeps every row moving through the grammar.
+    text = {"type": "string", "maxLength": 60}
+    item = SCHEMA | {"properties": SCHEMA["properties"] | {"name": text, "text": text}}
+    kinds = {
+        "A schema": {"schema": {"type": "array", "items": item, "minItems": 100}},
+        "Top-p with logprobs": {"temperature": 0.8, "top_p": 0.9, "logprobs": 5},
+    }
+
+    def seconds(options: dict[str, object]) -> float:
+        return min(engine_cost(replace(work, sampling=options), model, THREE_BITS)[0] for _ in range(2))
+
+    greedy = seconds({})
+    for name, options in kinds.items():
+        yield Result(f"{name}, 64 rows of 512 out", "s", seconds(options), greedy, "our greedy")

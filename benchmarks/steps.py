@@ -60,16 +60,19 @@ def mlx_lm_ms(model: RandomModel, rows: int, length: int) -> float:
     return step_ms(lambda tokens: model.module(tokens[:, None], cache=cache)[:, -1], rows, steps)
 
 
-def run() -> Iterator[Result]:
-    for shape, weight_bits, rows, length in (
-        ("1B", 4, 4, 3584),
-        ("1B", 4, 1, 32768),
-        ("1B", 16, 4, 3584),
-        ("1B", 16, 1, 32768),
-        ("8B", 16, 32, 8192),
-    ):
-        model = random_model(shape, weight_bits)
-        what = f"Decode step, {shape}{', 4-bit weights' * (weight_bits == 4)}, {rows} x {length:,}"
-        ours = ours_ms(model, THREE_BITS, rows, length)
-        yield Result(what, "ms", ours, mlx_lm_ms(model, rows, length), "mlx-lm")
-        yield Result(what, "ms", ours, ours_ms(model, FULL, rows, length), "our cache=full")
+def compare(shape: str, weight_bits: int, rows: int, length: int) -> Iterator[Result]:
+    model = random_model(shape, weight_bits)
+    what = f"Decode step, {shape}{', 4-bit weights' * (weight_bits == 4)}, {rows} x {length:,}"
+    ours, full = (ours_ms(model, cache, rows, length) for cache in (THREE_BITS, FULL))
+    yield Result(what, "ms", ours, mlx_lm_ms(model, rows, length), "mlx-lm")
+    yield Result(what, "ms", ours, full, "our cache=full")
+
+
+def small() -> Iterator[Result]:
+    for weight_bits in (4, 16):
+        yield from compare("1B", weight_bits, 4, 3584)
+        yield from compare("1B", weight_bits, 1, 32768)
+
+
+def large() -> Iterator[Result]:
+    return compare("8B", 16, 32, 8192)

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -26,6 +26,7 @@ class Workload:
     prompts: list[list[int]]
     """Word numbers for the command, which are also valid token ids."""
     max_tokens: list[int]
+    sampling: dict[str, Any] = field(default_factory=dict)
 
 
 def workload(
@@ -52,7 +53,10 @@ def run_command(rows: list[dict[str, Any]], model: Path, *options: str) -> dict[
 def command_seconds(work: Workload, model: RandomModel, *options: str) -> float:
     """From JSONL to JSONL, less the time to load the model."""
     rows = [
-        {"prompt": " ".join(f"w{word}" for word in prompt[CHAT_TOKENS:]), "sampling": {"max_tokens": limit}}
+        {
+            "prompt": " ".join(f"w{word}" for word in prompt[CHAT_TOKENS:]),
+            "sampling": {"max_tokens": limit, **work.sampling},
+        }
         for prompt, limit in zip(work.prompts, work.max_tokens, strict=True)
     ]
     seconds = run_command(rows, model.saved(), *options)["seconds"]
@@ -63,9 +67,10 @@ def command_seconds(work: Workload, model: RandomModel, *options: str) -> float:
 def engine_cost(work: Workload, model: RandomModel, cache: CacheConfig, **options: Any) -> tuple[float, int]:
     """Seconds, and peak bytes, from token ids to answers."""
     engine, stats = model.engine(cache, **options)
-    tasks = []
+    tasks: list[Task] = []
+    sampling = Sampling(ignore_eos=True).updated(work.sampling)
     for prompt, limit in zip(work.prompts, work.max_tokens, strict=True):
-        request = Request([], [], Sampling(max_tokens=limit, ignore_eos=True), seed=0)
+        request = Request([], [], replace(sampling, max_tokens=limit), seed=len(tasks))
         tasks.append(Task(Row(len(tasks), Path(), 0, {}), request, Prompt(np.array(prompt, np.int32))))
     started = time.perf_counter()
     engine.add(tasks)
