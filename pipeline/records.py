@@ -36,6 +36,8 @@ class Prompt:
     """The processor's other outputs for this row alone, such as `pixel_values`, as NumPy arrays."""
     media_digest: int = 0
     """63 bits that are equal for two rows only when they show the model the same images."""
+    image_digests: tuple[int, ...] = ()
+    """The same for each image."""
 
 
 @dataclass(slots=True)

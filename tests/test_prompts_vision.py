@@ -22,6 +22,7 @@ from prompt_helpers import (
     write_json,
 )
 
+from pipeline.prompts.tiles import pixel_levels
 from pipeline.stages.preprocess import Preprocess
 
 TEMPLATE = (
@@ -89,10 +90,15 @@ def assert_as_mlx_vlm(model, prompt, question, images):
     assert prompt.tokens.tolist() == (tokens[1:] if tokens[0] == tokens[1] else tokens)
     for mask in ("attention_mask", "pixel_attention_mask"):
         assert np.array(expected.pop(mask, True)).all()
-    assert prompt.media.keys() == expected.keys()
+    media = dict(prompt.media)
+    if "tile_counts" in media:
+        assert len(media.pop("tile_counts")) == len(images)
+        floats = pixel_levels(processor)[np.arange(3), media["pixel_values"]]
+        media["pixel_values"] = floats.transpose(0, 3, 1, 2)[None]
+    assert media.keys() == expected.keys()
     for name, value in expected.items():
-        assert type(prompt.media[name]) is np.ndarray
-        np.testing.assert_array_equal(prompt.media[name], np.array(value), strict=True)
+        assert type(media[name]) is np.ndarray
+        np.testing.assert_array_equal(media[name], np.array(value), strict=True)
 
 
 def test_rows_with_any_number_of_images_equal_mlx_vlms(model, tmp_path):
@@ -156,7 +162,7 @@ def test_raw_prompts_hold_their_own_placeholders(model, tmp_path):
 @pytest.mark.parametrize(("max_side", "tiles"), [(300, 1), (512, 1), (1000, 1), (1024, 5)])
 def test_max_side_bounds_smolvlms_tiles(tmp_path, max_side, tiles):
     prompt = prompt_of(SMOLVLM, {"prompt": "Hi", "image": photo(tmp_path / "a.png")}, images__max_side=max_side)
-    assert prompt.media["pixel_values"].shape == (1, tiles, 3, 512, 512)
+    assert prompt.media["pixel_values"].shape == (tiles, 512, 512, 3)
     assert (prompt.tokens == checkpoint(SMOLVLM).image_token).sum() == 64 * tiles
 
 
@@ -195,6 +201,6 @@ def test_a_template_that_drops_images_is_an_error(tmp_path):
 def test_the_look_ahead_is_bounded_in_bytes(tmp_path):
     path, pulled = photo(tmp_path / "a.png"), []
     rows = (pulled.append(row) or row for row in as_rows([{"prompt": "Hi", "image": path}] * 20))
-    stage = Preprocess(workers=8, ahead_mb=10)
+    stage = Preprocess(workers=8, ahead_mb=3)
     ahead = [len(pulled) - row.line for row in stage(rows, make_job(SMOLVLM, images__max_side=512))]
-    assert len(ahead) == 20 and max(ahead) == 3  # An image comes to 3 MiB.
+    assert len(ahead) == 20 and max(ahead) == 3  # An image comes to 0.75 MiB.

@@ -79,6 +79,7 @@ def _runner(model: Model, found: Survey) -> Runner:
 def _budget(config: Config, device: Device, model: Model, costs: Costs) -> Budget:
     ceiling = device.memory_bytes if config.memory_gb is None else int(config.memory_gb * 1e9)
     spare = ceiling - model.nbytes
+    spare -= model.reserve(max(0, spare // 8))
     slots = device.most_slots if config.batch_size == "auto" else min(config.batch_size, _MOST_SLOTS)
     # Work space takes at most a fifth of what the weights leave.
     tokens = max(0, min(device.batch_tokens, spare // 5 // costs.token))

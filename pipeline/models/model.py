@@ -31,6 +31,10 @@ class Model:
         self.module = module
         self.nbytes: int = tree_reduce(lambda total, array: total + array.nbytes, module.parameters(), 0)
 
+    def reserve(self, allowed: int) -> int:
+        """The work space that the model needs apart from its tokens', which it keeps near `allowed` bytes."""
+        return 0
+
     def prefill(self, tokens: np.ndarray, cache: list[Any], spans: Sequence[Span]) -> None:
         """Pass (B, L) tokens, padded on the right, through the cache."""
         self.module(mx.array(tokens), cache=cache)

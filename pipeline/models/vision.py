@@ -8,6 +8,8 @@ import numpy as np
 
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.model import Model, Span
+from pipeline.models.towers import Idefics3Tower
+from pipeline.prompts.tiles import Tiler
 from pipeline.records import Prompt
 
 _BATCHED = {"idefics3", "smolvlm"}
@@ -17,19 +19,26 @@ _BATCHED = {"idefics3", "smolvlm"}
 class VisionModel(Model):
     def __init__(self, module: Any, checkpoint: Checkpoint) -> None:
         super().__init__(module)
-        self.batches = checkpoint.config["model_type"] in _BATCHED
+        self.batches = checkpoint.config["model_type"] in _BATCHED and Tiler.serves(checkpoint.processor)
         self._image_token = checkpoint.image_token
+        self._tower = Idefics3Tower(module, checkpoint) if self.batches else None
+
+    def reserve(self, allowed: int) -> int:
+        return self._tower.reserve(allowed) if self._tower else 0
 
     def prefill(self, tokens: np.ndarray, cache: list[Any], spans: Sequence[Span]) -> None:
-        ids = mx.array(tokens)
+        assert self._tower
+        ids, places = mx.array(tokens), tokens == self._image_token
         embeddings = self.module.get_input_embeddings(ids, None).inputs_embeds
-        for row, span in enumerate(spans):
-            task = span.task
-            if task.prompt.media and self._image_token in tokens[row, : span.end - span.start]:
-                if task.embedded is None:
-                    task.embedded = self._embed(task.prompt)[0].inputs_embeds[0]
-                    mx.eval(task.embedded)
-                embeddings[row, : span.end - span.start] = task.embedded[span.start : span.end]
+        if shown := [span for span, row in zip(spans, places, strict=False) if row.any()]:
+            tasks = [span.task for span in shown if span.task.embedded is None]
+            for task, features in zip(tasks, self._tower.features([task.prompt for task in tasks]), strict=True):
+                task.embedded = features
+            parts = []
+            for span in shown:
+                seen = span.task.prompt.tokens[: span.end] == self._image_token
+                parts.append(span.task.embedded[int(seen[: span.start].sum()) : int(seen.sum())])
+            embeddings[tuple(map(mx.array, np.nonzero(places)))] = mx.concatenate(parts)
         self.module.language_model(ids, inputs_embeds=embeddings, cache=cache)
 
     def step(self, tokens: mx.array, cache: list[Any]) -> mx.array:

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from pipeline.errors import JobError, RowError
 from pipeline.prompts.chat import ChatTemplate
@@ -27,7 +28,7 @@ class _Draft:
     add_special_tokens: bool
     tokens: list[int] | None = None
     media: dict[str, Any] = field(default_factory=dict)
-    media_digest: int = 0
+    image_digests: tuple[int, ...] = ()
 
 
 class PromptBuilder:
@@ -140,13 +141,13 @@ class PromptBuilder:
         return text
 
     def _add_images(self, draft: _Draft, vision: Vision, sources: list[str]) -> None:
-        images, draft.media_digest = vision.load(sources)
+        images, draft.image_digests = vision.load(sources)
         if vision.tiler is None:
             tokenizer = self._control.tokenizer_for(draft.text)
             draft.tokens, draft.media = vision.process(draft.text, images, tokenizer, draft.add_special_tokens)
         elif draft.text.count(vision.placeholder) == len(images):
             draft.text = vision.tiler.widen(draft.text, images)
-            draft.media = {"pixel_values": vision.tiler.pixel_values(images)}
+            draft.media = vision.tiler.media(images)
         else:
             raise RowError("chat_template", "the model's chat template leaves this row's images out")
 
@@ -173,7 +174,8 @@ class PromptBuilder:
             raise _ends_in_image()
         if request.sampling.max_tokens > room:
             request.sampling = replace(request.sampling, max_tokens=room)
-        return Prompt(np.array(tokens, np.int32), draft.media, draft.media_digest)
+        digest = xxh3_64_intdigest(np.array(draft.image_digests).tobytes()) >> 1 or 1 if draft.image_digests else 0
+        return Prompt(np.array(tokens, np.int32), draft.media, digest, draft.image_digests)
 
 
 def texts_of(request: Request) -> list[str]:

@@ -2,6 +2,9 @@
 
 import copy
 import hashlib
+from dataclasses import dataclass, field
+from functools import lru_cache
+from threading import Lock
 from typing import Any
 
 import mlx.core as mx
@@ -14,10 +17,17 @@ from pipeline.models.checkpoint import Checkpoint
 from pipeline.prompts import image_sources
 from pipeline.prompts.images import MAX_PIXELS, decode, shrink
 from pipeline.prompts.length import too_long
-from pipeline.prompts.tiles import Tiler
+from pipeline.prompts.tiles import Tiled, Tiler
 
 MAX_IMAGES = 256
 MAX_ROW_PIXELS = 4 * MAX_PIXELS
+_RECENT_IMAGES = 16
+
+
+@dataclass
+class _Recent:
+    lock: Lock = field(default_factory=Lock)
+    image: Tiled | None = None
 
 
 class Vision:
@@ -27,6 +37,7 @@ class Vision:
         self._checkpoint, self._max_side, self._remote = checkpoint, max_side, remote
         self._processor = processor = checkpoint.processor
         self.tiler = Tiler(processor, max_side) if Tiler.serves(processor) else None
+        self._recent, self._lock = lru_cache(_RECENT_IMAGES)(lambda _: _Recent()), Lock()
         self.adds_special_tokens = utils.should_add_special_tokens(checkpoint.config["model_type"], processor)
         self.placeholder = getattr(processor, "boi_token", None) or getattr(processor, "image_token", "<image>")
         """What a prompt holds for one image, before the processor widens it."""
@@ -53,28 +64,36 @@ class Vision:
         except ValueError as error:
             raise RowError("invalid_prompt", one_line(error)) from error
 
-    def load(self, sources: list[str]) -> tuple[list[Image.Image], int]:
-        """The decoded images and their digest. A row that cannot fit is refused before floats are made."""
+    def load(self, sources: list[str]) -> tuple[list[Any], tuple[int, ...]]:
+        """The images, cut up if there is a tiler, and their digests. A row that cannot fit is refused early."""
         if len(sources) > MAX_IMAGES:
             raise RowError("bad_image", f"the row has {len(sources):,} images, and the limit is {MAX_IMAGES}")
-        images, pixels, tokens = [], 0, 0
-        digest = hashlib.sha256(str(self._max_side).encode())
+        images, digests, pixels, tokens = list[Any](), [], 0, 0
         for source in sources:
             data, name = image_sources.read(source, self._remote), image_sources.describe(source)
-            digest.update(hashlib.sha256(data).digest())
-            image = decode(data, name)
-            if self._max_side is not None and self.tiler is None:
-                image = shrink(image, self._max_side, self._min_side)
-            images.append(image)
-            pixels += image.width * image.height
+            digests.append(int.from_bytes(hashlib.sha256(data).digest()[:8]) >> 1)
+            if self.tiler:
+                images.append(tiled := self._tiled(self.tiler, digests[-1], data, name))
+                pixels, tokens = pixels + tiled.pixels, tokens + self.tiler.count_tokens(tiled)
+            else:
+                image = decode(data, name)
+                images.append(image := shrink(image, self._max_side, self._min_side) if self._max_side else image)
+                pixels, tokens = pixels + image.width * image.height, tokens + self._count_tokens(image, name)
             if pixels > MAX_ROW_PIXELS:
                 message = f"with {name}, the row's images pass the limit of {MAX_ROW_PIXELS:,} pixels in all"
                 raise RowError("bad_image", message)
-            tokens += self._count_tokens(image, name)
             if tokens >= self._checkpoint.context_length:
                 advice = "; a lower images.max_side gives each image fewer"
                 raise too_long(f"at least {tokens:,}", self._checkpoint.context_length, advice)
-        return images, int.from_bytes(digest.digest()[:8]) >> 1 or 1
+        return images, tuple(digests)
+
+    def _tiled(self, tiler: Tiler, digest: int, data: bytes, name: str) -> Tiled:
+        """Rows that ask about one image tend to be neighbours. One thread decodes it while the others wait."""
+        with self._lock:
+            entry = self._recent(digest)
+        with entry.lock:
+            entry.image = entry.image or tiler.cut(decode(data, name))
+            return entry.image
 
     def process(
         self, text: str, images: list[Image.Image], tokenizer: Any, add_special_tokens: bool
@@ -111,8 +130,6 @@ class Vision:
 
     def _count_tokens(self, image: Image.Image, name: str) -> int:
         """The image slots that an image will fill, or 0 where the processor cannot tell beforehand."""
-        if self.tiler:
-            return self.tiler.count_tokens(image.height, image.width)
         count = getattr(getattr(self._processor, "image_processor", None), "num_image_tokens", None)
         try:
             return count(image.height, image.width, **self._sizing) if callable(count) else 0
