@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +29,7 @@ class Job:
     def __init__(self, config: Config) -> None:
         config.validate()
         self.config = config
+        _require_mlx()  # A codec's module, which knows its widths, imports MLX.
         try:
             self.widths = widths(**asdict(config.cache))
         except ValueError as error:
@@ -57,6 +59,18 @@ class Job:
         from pipeline.engine.start import start_engine
 
         return start_engine(self.checkpoint, self.config, self.stats)
+
+
+def _require_mlx() -> None:
+    try:
+        import mlx.core  # noqa: F401
+    except ImportError as error:
+        if sys.platform != "linux":
+            raise JobError(f"MLX does not load: {error}") from error
+        raise JobError(
+            f"MLX has no back end that loads ({error}); run pip install 'mlx-batch-pipeline[cpu]', "
+            "or [cuda12] or [cuda13] for an NVIDIA GPU"
+        ) from error
 
 
 def _sampling(options: dict[str, Any]) -> Sampling:

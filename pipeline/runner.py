@@ -26,7 +26,6 @@ from pipeline.stages import Stage
 def run_job(job: Job) -> dict[str, Any]:
     """Returns what summary.json holds. Raises JobError. What is quickest to find wrong is tried first."""
     started = time.perf_counter()
-    _require_mlx()
     total = job.input.count
     stages = _build_stages(job)
     model = {"path": job.config.model.path, "revision": job.checkpoint.revision}
@@ -51,18 +50,6 @@ def run_job(job: Job) -> dict[str, Any]:
         folder.write_summary(summary)
     print(closing_summary(job.stats, folder), file=sys.stderr)
     return summary
-
-
-def _require_mlx() -> None:
-    try:
-        import mlx.core  # noqa: F401
-    except ImportError as error:
-        if sys.platform != "linux":
-            raise JobError(f"MLX does not load: {error}") from error
-        raise JobError(
-            f"MLX has no back end that loads ({error}); run pip install 'mlx-batch-pipeline[cpu]', "
-            "or [cuda12] or [cuda13] for an NVIDIA GPU"
-        ) from error
 
 
 def _build_stages(job: Job) -> list[Stage]:
