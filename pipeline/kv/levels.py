@@ -27,6 +27,26 @@ def levels(bits: int) -> np.ndarray:
     return table.astype(np.float32)
 
 
+def levels_for(points: np.ndarray, density: np.ndarray, bits: int) -> np.ndarray:
+    """The same for any density, which is given, up to a factor, at evenly spaced points."""
+
+    def integral(f: np.ndarray) -> np.ndarray:
+        return np.r_[0, np.cumsum(f[1:] + f[:-1])]
+
+    mass, moment, spacing = integral(density), integral(density * points), integral(np.cbrt(density))
+    table = np.interp((np.arange(2**bits) + 0.5) / 2**bits, spacing / spacing[-1], points)
+    for _ in range(_ROUNDS // bits**2):  # The finer a table, the nearer that start is to the best.
+        edges = np.r_[points[0], boundaries(table), points[-1]]
+        table = np.diff(np.interp(edges, points, moment)) / np.diff(np.interp(edges, points, mass))
+    return table.astype(np.float32)
+
+
+def kept_energy(bits: int) -> float:
+    """The mean square of a coded standard Gaussian, which is one less its squared error."""
+    table = levels(bits)
+    return float(np.diff([0, *map(_GAUSSIAN.cdf, boundaries(table).tolist()), 1]) @ table**2)
+
+
 def level_step(table: np.ndarray) -> float:
     return float(table[-1]) / 127
 

@@ -14,6 +14,8 @@ GPU's byte permute looks up in one instruction. Narrower codes fold the selector
     5 to 8   the low four bits as above, then the rest as above
 """
 
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Literal
 
 import mlx.core as mx
@@ -50,18 +52,21 @@ def _unfold(words: mx.array, bits: int) -> mx.array:
     return mx.flatten((selectors[..., None] >> _steps(8, 4)) & ((1 << bits) - 1), -2)
 
 
-def _lane_order(side: Side, dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _lane_order(side: Side | None, dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """How to split (token, coordinate) into four axes, and the order that puts a lane's codes together.
 
     Lane 4g + t holds quarter t of the keys 4g to 4g + 3, and eighth g of the values 8t to 8t + 7. These are the
-    fragments that the tensor cores take.
+    fragments that the tensor cores take. With no side, for codes that no kernel reads, a group is one coordinate
+    of every token, and D may be any number.
     """
+    if side is None:
+        return (1, PAGE, 1, dim), (0, 2, 3, 1)
     if side == "keys":
         return (8, 4, 4, dim // 4), (0, 2, 1, 3)
     return (4, 8, 8, dim // 8), (2, 0, 3, 1)
 
 
-def pack(codes: mx.array, bits: int, side: Side) -> mx.array:
+def pack(codes: mx.array, bits: int, side: Side | None = None) -> mx.array:
     """(N, PAGE, D) codes -> (N, bits * D) uint32."""
     count, _, dim = codes.shape
     axes, order = _lane_order(side, dim)
@@ -69,13 +74,18 @@ def pack(codes: mx.array, bits: int, side: Side) -> mx.array:
     return _fold(lanes.reshape(count, dim, 32), bits).swapaxes(1, 2).reshape(count, bits * dim)
 
 
-def unpack(words: mx.array, bits: int, side: Side) -> mx.array:
+def unpack(words: mx.array, bits: int, side: Side | None = None) -> mx.array:
     """(N, bits * D) uint32 -> (N, PAGE, D) codes."""
     count, dim = words.shape[0], words.shape[1] // bits
     axes, order = _lane_order(side, dim)
     lanes = _unfold(words.reshape(count, bits, dim).swapaxes(1, 2), bits)
     lanes = lanes.reshape(count, *(axes[axis] for axis in order))
     return lanes.transpose(0, *(order.index(axis) + 1 for axis in range(4))).reshape(count, PAGE, dim)
+
+
+def sections(words: mx.array, sizes: Sequence[int]) -> list[mx.array]:
+    """(..., sum of sizes) -> a (..., size) for each."""
+    return [words[..., start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
 def as_words(numbers: mx.array, dtype: mx.Dtype) -> mx.array:

@@ -27,6 +27,11 @@ def matrix(dim: int) -> np.ndarray:
     return (basis * np.sign(np.diag(triangle))).astype(np.float32)
 
 
+def rms(x: mx.array) -> mx.array:
+    """(..., D) -> (..., 1). A vector of size 1 by this measure rotates to standard Gaussian coordinates."""
+    return mx.sqrt(mx.square(x).mean(axis=-1, keepdims=True))
+
+
 class Rotation:
     def __init__(self, dim: int) -> None:
         self._matrix = mx.array(matrix(dim))

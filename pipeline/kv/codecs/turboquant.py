@@ -10,36 +10,32 @@ import mlx.core as mx
 from pipeline.kv.layout import PAGE
 from pipeline.kv.levels import STRETCHES, levels, nearest
 from pipeline.kv.packing import Side, as_words, from_words, pack, unpack
-from pipeline.kv.rotation import Rotation
+from pipeline.kv.rotation import Rotation, rms
 
 WIDTHS = (2, 3, 4, 5, 6, 7, 8)
 
 
 class TurboQuant:
-    def __init__(self, side: Side, dim: int, bits: int) -> None:
+    def __init__(self, side: Side | None, dim: int, bits: int) -> None:
         self._side, self._bits = side, bits
         self._rotation = Rotation(dim)
         self._levels = mx.array(levels(bits))
         self.words = bits * dim + PAGE // 2
 
     def encode(self, pages: mx.array) -> mx.array:
-        size = _rms(pages)
+        size = rms(pages)
         unit = self._rotation.apply(pages / mx.maximum(size, 1e-30))
         stretches = mx.array(STRETCHES)
         tried = self._levels[nearest(unit * stretches.reshape(-1, 1, 1, 1), self._bits)]
-        cosines = (tried * unit).sum(axis=-1, keepdims=True) / _rms(tried)
+        cosines = (tried * unit).sum(axis=-1, keepdims=True) / rms(tried)
         codes = nearest(unit * stretches[cosines.argmax(axis=0)], self._bits)
-        scales = size / _rms(self._levels[codes])
+        scales = size / rms(self._levels[codes])
         return mx.concatenate([pack(codes, self._bits, self._side), as_words(scales, mx.bfloat16)], axis=1)
 
     def decode(self, words: mx.array) -> mx.array:
         codes, scales = mx.split(words, [self.words - PAGE // 2], axis=1)
         rotated = self._levels[unpack(codes, self._bits, self._side)]
         return self._rotation.undo(rotated) * from_words(scales, mx.bfloat16)[..., None]
-
-
-def _rms(x: mx.array) -> mx.array:
-    return mx.sqrt(mx.square(x).mean(axis=-1, keepdims=True))
 
 
 def make(side: Side, dim: int, bits: float) -> TurboQuant:
