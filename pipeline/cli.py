@@ -62,6 +62,7 @@ def _options() -> str:
         lines.append(f"  {group}={' '.join(shown)}")
     lines += [
         "  model.path takes any hub id or folder.",
+        "  model.weight_bits, such as 4.5, first quantizes the weights to that average width.",
         "  cache.bits (4), cache.key_bits and cache.value_bits set a codec's widths.",
         "",
         "other options and their defaults; write a nested one as sampling.max_tokens=100:",

@@ -15,6 +15,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 @dataclass
 class ModelConfig:
     path: str = ""
+    weight_bits: float | None = None
 
 
 @dataclass
@@ -41,6 +42,13 @@ class ImagesConfig:
 
 
 @dataclass
+class ExecutorConfig:
+    name: str = "local"
+    workers: int | None = None
+    address: str | None = None
+
+
+@dataclass
 class Config:
     input: str | None = None
     output: str | None = None
@@ -55,6 +63,9 @@ class Config:
     sampling: dict[str, Any] = field(default_factory=dict)
     """As typed. `Sampling` is their schema, since rows give the same options."""
     stages: dict[str, Any] = field(default_factory=dict)
+    executor: ExecutorConfig = field(default_factory=ExecutorConfig)
+    config_dir: str | None = None
+    """`--config-dir` as an absolute path. Users' stages are imported from it."""
 
     def validate(self) -> None:
         """Raise JobError for a value that has the right type but is out of range."""
@@ -65,9 +76,15 @@ class Config:
             raise JobError(f"batch_size must be auto or a whole number from 1, not {self.batch_size!r}")
         if self.memory_gb is not None and not 0 < self.memory_gb < math.inf:
             raise JobError(f"memory_gb must be above 0, not {self.memory_gb:g}")
+        if self.model.weight_bits is not None and not 2.25 <= self.model.weight_bits <= 9:
+            raise JobError(f"model.weight_bits must be from 2.25 to 9, not {self.model.weight_bits:g}")
         if self.images.max_side is not None and self.images.max_side < 1:
             raise JobError(f"images.max_side must be 1 or more, not {self.images.max_side}")
-        if self.prompt.template is not None and self.prompt.file is not None:
-            raise JobError("give prompt.template or prompt.file, not both")
+        if self.executor.name not in ("local", "ray"):
+            raise JobError(f"executor must be local or ray, not {self.executor.name!r}")
+        if self.executor.name == "local" and self.executor != ExecutorConfig():
+            raise JobError("executor.workers and executor.address need executor=ray")
+        if self.executor.workers is not None and self.executor.workers < 1:
+            raise JobError(f"executor.workers must be 1 or more, not {self.executor.workers}")
         if self.prompt.system is not None and not self.prompt.chat:
             raise JobError("prompt.system needs a chat template, which prompt.chat=false turns off")

@@ -6,12 +6,12 @@ import json
 import sys
 from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.config import Config
 from pipeline.errors import JobError
-from pipeline.inputs.template import Template
+from pipeline.inputs.jsonl import read_text
+from pipeline.inputs.template import read_template
 from pipeline.kv.widths import widths
 from pipeline.sampling.options import Sampling
 from pipeline.stats import Stats
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from pipeline.folder.run_folder import RunFolder
     from pipeline.inputs.sources import Input
     from pipeline.models.checkpoint import Checkpoint
+    from pipeline.stages.graph import Graph
+    from pipeline.stages.queues import Queue
 
 
 class Job:
@@ -35,10 +37,31 @@ class Job:
         except ValueError as error:
             raise JobError(str(error)) from error
         self.stats = Stats()
-        self.sampling = _sampling(config.sampling)
-        self.template = _template(config)
+        self.sampling = read_sampling(config.sampling)
+        self.template = read_template(config.prompt.template, config.prompt.file)
         self.folder: RunFolder | None = None
         """Set by the runner while it holds the folder's lock. A check has none."""
+        self.resuming = False
+        """Whether an earlier run has done some of the rows."""
+        self.queues: list[Queue] = []
+        """One for each generation that is under way."""
+
+    @cached_property
+    def stages(self) -> Graph:
+        from pipeline.stages.graph import build_graph
+
+        return build_graph(self.config)
+
+    @property
+    def short_windows(self) -> bool:
+        """Whether to look only a batch ahead.
+
+        A long window would finish each generation of its rows before the next began, with nothing on disk
+        meanwhile. On Ray it would hold rows that another worker could run.
+        """
+        from pipeline.stages.graph import generations
+
+        return len(generations(self.stages)) > 1 or self.config.executor.name == "ray"
 
     @cached_property
     def input(self) -> Input:
@@ -49,9 +72,11 @@ class Job:
     @cached_property
     def checkpoint(self) -> Checkpoint:
         from pipeline.models.checkpoint import Checkpoint
+        from pipeline.weights.store import QuantizedCheckpoint
 
         with self.stats.seconds.adding_to("load"):
-            return Checkpoint.open(self.config.model.path)
+            source, bits = Checkpoint.open(self.config.model.path), self.config.model.weight_bits
+        return source if bits is None else QuantizedCheckpoint.of(source, bits)
 
     @cached_property
     def engine(self) -> Engine:
@@ -73,30 +98,15 @@ def _require_mlx() -> None:
         ) from error
 
 
-def _sampling(options: dict[str, Any]) -> Sampling:
-    if options.get("schema") is not None:
+def read_sampling(options: dict[str, Any]) -> Sampling:
+    """`schema` is the name of a file, or a schema written out in a config."""
+    if not isinstance(options.get("schema"), dict | None):
         path = str(options["schema"])
         try:
-            options = options | {"schema": json.loads(_read("sampling.schema", path))}
+            options = options | {"schema": json.loads(read_text("sampling.schema", path))}
         except (ValueError, RecursionError) as error:
             raise JobError(f"sampling.schema: {path} is not JSON: {error}") from error
     try:
         return Sampling().updated(options)
     except ValueError as error:
         raise JobError(str(error)) from error
-
-
-def _template(config: Config) -> Template | None:
-    if config.prompt.file is not None:
-        # Editors end a file with a newline that its author does not mean as part of the prompt.
-        return Template(_read("prompt.file", config.prompt.file).removesuffix("\n"))
-    return None if config.prompt.template is None else Template(config.prompt.template)
-
-
-def _read(option: str, path: str) -> str:
-    try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise JobError(f"{option}: cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise JobError(f"{option}: {path} is not UTF-8 text") from error

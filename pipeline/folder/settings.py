@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from pipeline.errors import JobError
 from pipeline.folder.files import replace_file
 from pipeline.folder.saved import SavedRows
+from pipeline.stages.generate import Generate
+from pipeline.weights import FORMAT_VERSION as WEIGHT_FORMAT
 
 if TYPE_CHECKING:
     from pipeline.job import Job
@@ -26,34 +29,48 @@ def settings(job: Job) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "model.path": os.path.realpath(path) if os.path.isdir(path) else path,
         "model.revision": job.checkpoint.revision,
+        "model.weight_bits": config.model.weight_bits,
+        "model.weight_format": config.model.weight_bits and WEIGHT_FORMAT,
         "cache": job.widths.codec,
         "cache.bits": {"keys": job.widths.keys, "values": job.widths.values},
         **{f"prompt.{name}": value for name, value in asdict(config.prompt).items() if name != "file"},
         "prompt.template": job.template and job.template.text,
         "images.max_side": config.images.max_side,
         **{f"sampling.{name}": value for name, value in asdict(job.sampling).items()},
-        "stages": list(config.stages),
-        **{f"stages.{name}": stage for name, stage in config.stages.items()},
+        "stages": list(job.stages),
+        **{f"stages.{name}": _stage(config.stages[name], stage) for name, stage in job.stages.items()},
     }
     return json.loads(json.dumps(flat))
 
 
-def pin_settings(folder: Path, job: Job, saved: SavedRows) -> None:
+def _stage(options: dict[str, Any], stage: object) -> dict[str, Any]:
+    return options | stage.settings if isinstance(stage, Generate) else options
+
+
+def differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> list[str]:
+    """A phrase for each setting that differs, down to the option of a stage."""
+    found = []
+    for name in before | now:
+        was, its = before.get(name), now.get(name)
+        if was != its and f"{prefix}{name}".startswith("stages.") and isinstance(was, dict) and isinstance(its, dict):
+            found += differences(was, its, f"{prefix}{name}.")
+        elif was != its:
+            found.append(f"{prefix}{name} was {_brief(was)} and is now {_brief(its)}")
+    return found
+
+
+def pin_settings(folder: Path, job: Job, saved: Sequence[SavedRows]) -> None:
     """Record the job's settings in the folder, or raise JobError if its answers belong to another job."""
     path, now = folder / "settings.json", settings(job)
-    if saved:
+    if done := sum(map(len, saved)):
         before = read_settings(path)
         earlier_input = before.pop("input", None)
-        changes = [
-            f"{name} was {_brief(before.get(name))} and is now {_brief(now.get(name))}"
-            for name in before | now
-            if before.get(name) != now.get(name)
-        ]
+        changes = differences(before, now)
         # A moved or mended copy of the input is welcome. Another input would push the answers out.
         if not changes and earlier_input != job.input.name:
-            kept = sum(row.error is None and row.digest in saved for row in job.input)
-            if 2 * kept < len(saved):
-                changes = [f"input was {earlier_input}, and the new one has {kept} of the {len(saved)} answered rows"]
+            kept = sum(row.error is None and any(row.digest in rows for rows in saved) for row in job.input)
+            if 2 * kept < done:
+                changes = [f"input was {earlier_input}, and the new one has {kept} of the {done} answered rows"]
         if changes:
             raise JobError(f"{folder} holds another job's answers: {'; '.join(changes)}. Choose another output")
     replace_file(path, [json.dumps({"input": job.input.name} | now, indent=2).encode(), b"\n"])
