@@ -4,6 +4,7 @@ defaults:
   - model: smollm2_360m
   - cache: full
   - stages: default
+  - executor: local
 
 input: null         # a JSONL file (also .gz), a glob of them, or a folder of images; null runs the example
 output: null        # the run's folder, which the same command resumes; null makes a dated one in outputs/

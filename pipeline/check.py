@@ -6,6 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from pipeline.errors import Dropped
 from pipeline.job import Job
 from pipeline.records import Row
 from pipeline.report import gigabytes, printable
@@ -22,6 +23,9 @@ def check_rows(rows: Iterator[Row], job: Job) -> dict[str, Any]:
     longest: list[int] = []  # A heap of the `batch` greatest lengths that a sample can reach.
     for row in rows:
         counts.total += 1
+        if isinstance(row.error, Dropped):
+            counts.dropped += 1
+            continue
         if row.error is not None:
             counts.failed += 1
             tqdm.write(printable(f"{row.source}:{row.line}: {row.error.code}: {row.error}"))
@@ -36,6 +40,8 @@ def check_rows(rows: Iterator[Row], job: Job) -> dict[str, Any]:
 
     memory = _memory(job, longest)
     tqdm.write(f"{counts.ok:,} of {counts.total:,} rows can run.")
+    if counts.dropped:
+        tqdm.write(f"{counts.dropped:,} would be dropped by a filter first.")
     tqdm.write(f"Tokens: {prompt:,} in, at most {completion:,} out.")
     tqdm.write(
         f"Memory: {gigabytes(memory['weight_bytes'])} of weight files, and a cache of "
@@ -46,7 +52,7 @@ def check_rows(rows: Iterator[Row], job: Job) -> dict[str, Any]:
     if job.config.memory_gb is not None and least > job.config.memory_gb * 1e9:
         tqdm.write(f"The longest row needs {gigabytes(least)} or more, above memory_gb={job.config.memory_gb:g}.")
     return {
-        "rows": {"total": counts.total, "ok": counts.ok, "failed": counts.failed},
+        "rows": {"total": counts.total, "ok": counts.ok, "failed": counts.failed, "dropped": counts.dropped},
         "tokens": {"prompt": prompt, "completion_at_most": completion},
         "memory": memory,
     }

@@ -56,7 +56,7 @@ def _options() -> str:
     """conf/ is the reference, so the help cannot fall behind it."""
     head, _, options = (CONF / "config.yaml").read_text(encoding="utf-8").partition("\n\n")
     lines = ["presets, with the default in brackets:"]
-    for group in ("model", "cache", "stages"):
+    for group in ("model", "cache", "stages", "executor"):
         names = sorted(path.stem for path in (CONF / group).glob("*.yaml"))
         shown = [f"[{name}]" if f"{group}: {name}" in head else name for name in names]
         lines.append(f"  {group}={' '.join(shown)}")

@@ -41,6 +41,7 @@ def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> C
         if not Path(config_dir).is_dir():
             raise JobError(f"--config-dir {config_dir} is not a folder")
         lines.append(f"hydra.searchpath=[{_quoted(f'file://{Path(config_dir).absolute()}')}]")
+        lines.append(f"config_dir={_literal(str(Path(config_dir).absolute()))}")
     with _hydra():
         return cast(Config, OmegaConf.to_object(compose("config", lines)))
 
@@ -114,6 +115,7 @@ def _check_name(name: str) -> None:
     known = {"stages"}
     for option, value in (asdict(Config()) | {"sampling": asdict(Sampling())}).items():
         known |= {option, *(f"{option}.{field}" for field in (value if isinstance(value, dict) else ()))}
+    known.remove("config_dir")
     if name not in known and not name.startswith(("stages.", "sampling.logit_bias.")):
         close = difflib.get_close_matches(name, known, n=1) or sorted(k for k in known if k.endswith(f".{name}"))
         raise JobError(f"{name} is not an option; " + (f"did you mean {close[0]}?" if close else "see --help"))

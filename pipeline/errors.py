@@ -17,6 +17,15 @@ class RowError(Exception):
         return self.message
 
 
+class Dropped(RowError):
+    """A filter has set the row aside. Later stages pass it on as they do a failed row, but it is no failure."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__("dropped", reason)
+        self.args = (reason,)  # What pickle builds it again from.
+        self.stage: str | None = None
+
+
 def one_line(error: BaseException) -> str:
     """A library's error, short enough to end a message with."""
     return " ".join(str(error).split())[:300] or type(error).__name__

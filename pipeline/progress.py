@@ -26,7 +26,8 @@ def show_progress(stats: Stats, total: int) -> Iterator[None]:
             rows, elapsed = stats.rows, time.monotonic() - started
             notes = f"{stats.tokens.completion / max(elapsed - stats.seconds.load, 0.001):,.0f} tokens/s"
             notes += f", {rows.failed:,} failed" if rows.failed else ""
-            done = min(rows.ok + rows.failed, total)
+            notes += f", {rows.dropped:,} dropped" if rows.dropped else ""
+            done = min(rows.ok + rows.failed + rows.dropped, total)
             # Resumed rows took no time, so they stay out of the rate that the time left follows from.
             if terminal:
                 bar.n, bar.initial = done, rows.resumed

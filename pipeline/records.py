@@ -6,11 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from pipeline.errors import Dropped, RowError
+
 if TYPE_CHECKING:
     import numpy as np
 
-    from pipeline.errors import RowError
     from pipeline.sampling.options import Sampling
+
+CUT_SHORT_FIELD = "cut_short"
+"""The field that names the earlier generations of an answer that `max_tokens` cut short."""
 
 
 @dataclass(slots=True)
@@ -57,6 +61,12 @@ class Answer:
     tokens: list[int]
     """Every token that was drawn, the end token included."""
     logprobs: list[TokenLogprob] | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Added to this answer's line: what stages have set, and the earlier answers that it follows from."""
+    stage: str = "decode"
+    """The name by which later prompts know it."""
+    prompt_tokens: int | None = None
+    """Set where the answers of a row had different prompts."""
 
 
 @dataclass(slots=True)
@@ -78,3 +88,9 @@ class Row:
     """Its place in the whole input, from 0."""
     digest: int = 0
     """64 bits of its id, fields and image files. A saved answer is reused only under the same digest."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """What stages have added. Later templates see them, and each of the row's lines holds them."""
+
+    def drop(self, reason: str) -> None:
+        """Send the row to dropped.jsonl. It is done, and a resumed run leaves it alone."""
+        self.error = Dropped(str(reason))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from pipeline.folder.run_folder import ERRORS, RESULTS, SUPERSEDED, RunFolder
+from pipeline.folder.run_folder import DROPPED, ERRORS, RESULTS, SUPERSEDED, RunFolder
 from pipeline.stats import Stats
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ def closing_summary(stats: Stats, folder: RunFolder) -> str:
         lines.append("Worth a look: " + ", ".join(f"{n:,} {what}" for what, n in flawed.items() if n) + ".")
     if folder.superseded:
         lines.append(f"{folder.superseded:,} rows changed or left the input; old answers: {folder.path / SUPERSEDED}")
+    if rows.dropped:
+        lines.append(f"{rows.dropped:,} dropped by a filter: {folder.path / DROPPED}")
     if row := folder.first_failed:
         lines.append(printable(f"{rows.failed:,} failed. The first is {row.source} line {row.line}: {row.error}"))
         lines.append(f"Errors:  {folder.path / ERRORS}")

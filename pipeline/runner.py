@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from pipeline.check import check_rows
+from pipeline.executors import local_stages
 from pipeline.folder.run_folder import open_folder, output_path
 from pipeline.folder.settings import FORMAT_VERSION
 from pipeline.job import Job
@@ -19,7 +20,7 @@ def run_job(job: Job) -> dict[str, Any]:
     """Returns what summary.json holds. Raises JobError. What is quickest to find wrong is tried first."""
     started = time.perf_counter()
     total = job.input.count
-    stages = as_far_as_prompts(job.stages) if job.config.check else job.stages
+    stages = as_far_as_prompts(job.stages) if job.config.check else local_stages(job)
     model = asdict(job.config.model) | {"revision": job.checkpoint.revision}
     header = {"format_version": FORMAT_VERSION, "model": model, "cache": job.widths._asdict()}
     if job.config.check:

@@ -11,6 +11,7 @@ class Rows:
     total: int = 0
     ok: int = 0
     failed: int = 0
+    dropped: int = 0
     resumed: int = 0
     """The part of `ok` that an earlier run answered. The three counts below are parts of `ok` too."""
     cut_short: int = 0

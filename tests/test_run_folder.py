@@ -55,6 +55,7 @@ def test_the_summary_counts_flawed_answers_of_earlier_runs_too(bench, capsys):
             "total": 4,
             "ok": 4,
             "failed": 0,
+            "dropped": 0,
             "resumed": resumed,
             "cut_short": 2,
             "empty": 1,
@@ -135,7 +136,7 @@ def test_other_settings_are_refused_by_name(bench, change):
     bench.write({"prompt": "a"}, {"prompt": 1})
     bench.run()
     before = bench.files()
-    with pytest.raises(JobError, match=change.split("=")[0].strip("+").removesuffix(".pause") + " was"):
+    with pytest.raises(JobError, match=change.split("=")[0].strip("+") + " was"):
         bench.run(change)
     assert bench.files() == before and (bench.output / "summary.json").exists()
 

@@ -45,6 +45,14 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._scheduler.waiting or self._scheduler.running or self._finished or self.interrupted)
 
+    @property
+    def most_rows(self) -> int:
+        return self._scheduler.budget.most_slots
+
+    def has_room_for(self, count: int) -> bool:
+        """Whether the batch runs short, and so many rows had better join it now than wait for a full window."""
+        return self._scheduler.has_room_for(count)
+
     def add(self, tasks: list[Task]) -> None:
         budget, sequences = self._scheduler.budget, []
         for task in tasks:
@@ -52,10 +60,8 @@ class Engine:
             task.unprefilled = len(samples)
             needed = budget.alone_bytes(task.prefilled, task.pages)
             if task.row.error is None and needed > budget.spare_bytes:
-                task.row.error = _too_large(
-                    task,
-                    f"needs {needed / 1e9:.2f} GB beside the weights, and memory_gb leaves {budget.spare_bytes / 1e9:.2f}",
-                )
+                left = f"memory_gb leaves {budget.spare_bytes / 1e9:.2f}"
+                task.row.error = _too_large(task, f"needs {needed / 1e9:.2f} GB beside the weights, and {left}")
             if task.row.error is None:
                 sequences += samples
             else:

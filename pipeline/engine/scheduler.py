@@ -53,6 +53,11 @@ class Scheduler:
         wanted = budget.wanted(own, shared, self._largest, longest, self.ledger.used)
         self._next_size = budget.settle(self.ledger.size, wanted, self._largest, longest)
 
+    def has_room_for(self, count: int) -> bool:
+        """Whether the batch has a free slot, and `count` more rows would be worth a prefill pass."""
+        running = len(self.running)
+        return running < self.budget.most_slots and count >= max(1, running // _JOIN_SHARE)
+
     def next_batch(self) -> PrefillBatch | None:
         """None means that the running sequences must go on first. Call `prefilled` before asking again."""
         if not self.waiting or not self._resize():

@@ -1,14 +1,17 @@
 """Answers that are no error, but that the user will want to look at."""
 
+from typing import Any
+
+from pipeline.records import CUT_SHORT_FIELD
 from pipeline.stats import Rows
 
 CUT_SHORT, EMPTY, REPEATING = 1, 2, 4
 SHORTEST_LOOP_TEXT = 32
 
 
-def flaws(text: str, finish_reason: str) -> int:
-    """The flags above, joined."""
-    found = 0 if text.strip() else EMPTY
+def flaws(text: str, finish_reason: str, fields: dict[str, Any] | None) -> int:
+    """The flags above, joined. An answer counts as cut short also when one that it follows from was."""
+    found = (0 if text.strip() else EMPTY) | (CUT_SHORT if fields and fields.get(CUT_SHORT_FIELD) else 0)
     if finish_reason == "length":
         found |= CUT_SHORT | (REPEATING if _repeats(text) else 0)
     return found

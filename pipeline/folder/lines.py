@@ -1,4 +1,4 @@
-"""What a row becomes in results.jsonl or errors.jsonl, and what a resumed run reads back from that.
+"""What a row becomes in results.jsonl, errors.jsonl or dropped.jsonl, and what a resumed run reads back.
 
 No line holds a clock or a random value, so a resumed run's files equal an undisturbed run's.
 """
@@ -6,7 +6,7 @@ No line holds a clock or a random value, so a resumed run's files equal an undis
 import json
 from typing import Any, NamedTuple
 
-from pipeline.errors import RowError
+from pipeline.errors import Dropped, RowError
 from pipeline.folder.flaws import flaws
 from pipeline.inputs.jsonl import finite_float, nests_too_deep
 from pipeline.records import Answer, Row, TokenLogprob
@@ -15,11 +15,19 @@ BATCH_PREFIX = "batch_req_"
 LEAST_LOGPROB = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON cannot hold."""
 
-_to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+
+def _plain(value: Any) -> Any:
+    """A stage's score is often a NumPy or MLX number."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a {type(value).__name__} is not JSON")
+    return value.tolist()
+
+
+_to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_plain).encode
 
 
 class Saved(NamedTuple):
-    """What a resumed run needs of one line of results.jsonl."""
+    """What a resumed run needs of one line of results.jsonl or dropped.jsonl."""
 
     digest: int
     index_in_row: int
@@ -41,6 +49,12 @@ def result_lines(row: Row, model: str) -> bytes:
     return b"".join(encode(_result(row, sample, answer)) for sample, answer in enumerate(row.answers))
 
 
+def dropped_line(row: Row, why: Dropped) -> bytes:
+    answers = [{"text": answer.text, **_fields(row, answer)} for answer in row.answers]
+    record = {"id": row.id, "input": row.input, "dropped": {"stage": why.stage, "reason": why.message}}
+    return encode(record | {"answers": answers, "digest": f"{row.digest:016x}"})
+
+
 def error_line(row: Row, error: RowError) -> bytes:
     if row.batch:
         own = row.input.get("custom_id") is not None
@@ -57,15 +71,17 @@ def error_line(row: Row, error: RowError) -> bytes:
 
 
 def read_saved(line: bytes) -> Saved | None:
-    """None for a line that `result_lines` did not write whole."""
+    """None for a line that was not written whole."""
     found = 0
     try:
         record = json.loads(line)
+        if "dropped" in record:
+            return Saved(_digest(record["digest"]), 0, 1, 0)
         if "response" not in record:
-            found = flaws(record["text"], record["finish_reason"])
+            found = flaws(record["text"], record["finish_reason"], record.get("fields"))
             return Saved(_digest(record["digest"]), record["sample"], record["samples"], found)
         for choice in record["response"]["body"]["choices"]:
-            found |= flaws(choice["message"]["content"], choice["finish_reason"])
+            found |= flaws(choice["message"]["content"], choice["finish_reason"], choice.get("fields"))
         return Saved(_digest(record["id"].removeprefix(BATCH_PREFIX)), 0, 1, found)
     except (ValueError, LookupError, TypeError, AttributeError):
         return None
@@ -82,16 +98,24 @@ def _result(row: Row, sample: int, answer: Answer) -> dict[str, Any]:
         "input": row.input,
         "text": answer.text,
         "finish_reason": answer.finish_reason,
-        "usage": {"prompt_tokens": _prompt_tokens(row), "completion_tokens": len(answer.tokens)},
+        "usage": {
+            "prompt_tokens": answer.prompt_tokens or _prompt_tokens(row),
+            "completion_tokens": len(answer.tokens),
+        },
     }
     if row.request is not None and row.request.sampling.schema is not None:
-        record |= _parsed(answer)
+        record |= parsed_json(answer)
     if answer.logprobs is not None:
         record["logprobs"] = _logprobs(answer.logprobs)
-    return record | {"samples": len(row.answers), "digest": f"{row.digest:016x}"}
+    return record | _fields(row, answer) | {"samples": len(row.answers), "digest": f"{row.digest:016x}"}
 
 
-def _parsed(answer: Answer) -> dict[str, Any]:
+def _fields(row: Row, answer: Answer) -> dict[str, Any]:
+    return {"fields": row.fields | answer.fields} if row.fields or answer.fields else {}
+
+
+def parsed_json(answer: Answer) -> dict[str, Any]:
+    """`{"json": value}`, or nothing for an answer that is not whole JSON."""
     # The start of a longer answer can parse too, as 12 does of 125.
     if answer.finish_reason != "stop":
         return {}
@@ -116,6 +140,7 @@ def _completion(row: Row, model: str) -> dict[str, Any]:
             "message": {"role": "assistant", "content": answer.text, "refusal": None},
             "logprobs": None if answer.logprobs is None else {"content": _logprobs(answer.logprobs)},
             "finish_reason": answer.finish_reason,
+            **_fields(row, answer),
         }
         for index, answer in enumerate(row.answers)
     ]

@@ -1,4 +1,4 @@
-"""The rows that an earlier run left in results.jsonl."""
+"""The rows that an earlier run left in results.jsonl or dropped.jsonl."""
 
 from array import array
 from bisect import bisect_left

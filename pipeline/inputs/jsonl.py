@@ -33,6 +33,16 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         raise JobError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
+def read_text(option: str, path: str) -> str:
+    """The small file that an option names."""
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise JobError(f"{option}: cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise JobError(f"{option}: {path} is not UTF-8 text") from error
+
+
 def parse_line(line: str) -> dict[str, Any]:
     """The line's object, which can be written out again as UTF-8 JSON. Raises RowError."""
     if len(line) > MAX_LINE:

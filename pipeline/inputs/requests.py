@@ -68,7 +68,7 @@ def image_files(row: Row) -> list[str]:
 def _plain(row: Row, fields: dict[str, Any], job: Job) -> tuple[Turns, list[str]]:
     images = _own_images(fields)
     if job.template is not None:
-        prompt = job.template.render(row.input)
+        prompt = job.template.render(row.input | row.fields)
     elif "messages" in fields:
         if "prompt" in fields:
             raise RowError("invalid_row", "the row has both prompt and messages; keep one")

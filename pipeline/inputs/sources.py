@@ -16,6 +16,7 @@ from pipeline.inputs.jsonl import parse_line, read_lines
 from pipeline.inputs.openai_batch import is_batch_line
 from pipeline.inputs.requests import parse_request
 from pipeline.records import Row
+from pipeline.stages.graph import opening
 
 if TYPE_CHECKING:
     from pipeline.job import Job
@@ -50,13 +51,14 @@ class Input:
         self._files: dict[Path, bool] = {}
         """Each JSONL file, and whether it is an OpenAI Batch file."""
 
+        prompted = opening(job)
         if os.path.isdir(given):
             self._images = _images_in(given)
         else:
             paths = _files_at(given, job.config.output)
             self._images = [path for path in paths if _is_image(path)]
-            self._files = {Path(path): _survey(Path(path), job) for path in paths if not _is_image(path)}
-        if self._images and job.template is None:
+            self._files = {Path(path): _survey(Path(path), prompted) for path in paths if not _is_image(path)}
+        if self._images and prompted is not None and prompted.template is None:
             raise JobError(f"input {given} holds images: say what to ask of each with prompt.template")
         self.count = len(self._images) + sum(1 for path in self._files for _ in read_lines(path))
         if not self.count:
@@ -116,15 +118,15 @@ def _files_at(pattern: str, output: str | None) -> list[str]:
     if not paths:
         raise JobError(f"input {pattern} matches no file")
     if output is not None:
-        own = {Path(output, name).expanduser().resolve() for name in ("results.jsonl", "errors.jsonl")}
+        own = {Path(output, name).expanduser().resolve() for name in ("results.jsonl", "errors.jsonl", "dropped.jsonl")}
         paths = [path for path in paths if _is_image(path) or Path(path).resolve() not in own]
         if not paths:
             raise JobError(f"input {pattern} is a file that this run writes; choose another output")
     return paths
 
 
-def _survey(path: Path, job: Job) -> bool:
-    """Whether the file is an OpenAI Batch file. Raises JobError if it has lines but no usable row."""
+def _survey(path: Path, job: Job | None) -> bool:
+    """Whether the file is an OpenAI Batch file. Raises JobError if it has lines but none that `job` can use."""
     first_text, first_error = "", None
     for number, text in islice(read_lines(path), LINES_SURVEYED):
         row = _row(path, number, text, batch_file=False)
@@ -135,7 +137,8 @@ def _survey(path: Path, job: Job) -> bool:
                 break
         if row.error is None:
             try:
-                parse_request(row, job)
+                if job is not None:
+                    parse_request(row, job)
                 return row.batch
             except RowError as error:
                 if error.code not in ("no_prompt", "missing_field"):

@@ -8,6 +8,7 @@ from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipeline.errors import JobError, RowError
+from pipeline.inputs.jsonl import read_text
 
 
 class Template:
@@ -33,6 +34,15 @@ class Template:
             raise
         except Exception as error:  # A template is a small program, and can fail as one does.
             raise RowError("template_error", f"the prompt template failed: {error}") from error
+
+
+def read_template(text: str | None, file: str | None) -> Template | None:
+    if file is None:
+        return None if text is None else Template(text)
+    if text is not None:
+        raise JobError("give prompt.template or prompt.file, not both")
+    # Editors end a file with a newline that its author does not mean as part of the prompt.
+    return Template(read_text("prompt.file", file).removesuffix("\n"))
 
 
 def _refuse_null(value: Any) -> Any:

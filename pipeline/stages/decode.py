@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from pipeline.records import Row
+from pipeline.stages.queues import step
 
 if TYPE_CHECKING:
     from pipeline.job import Job
@@ -17,6 +18,6 @@ class Decode:
     def __call__(self, turns: Iterator[Row | None], job: Job) -> Iterator[Row]:
         for turn in turns:
             if turn is None:
-                yield from job.engine.step()
+                step(job)
             else:
                 yield turn

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from pipeline.prompts.builder import PromptBuilder, texts_of
 from pipeline.records import Request, Row
 
 if TYPE_CHECKING:
+    from pipeline.config import PromptConfig
     from pipeline.job import Job
 
 _CHUNK_ROWS = 128
@@ -44,22 +46,37 @@ class Preprocess:
     def __init__(self, workers: int | None = None, ahead_mb: int | None = None) -> None:
         for name, value in (("workers", workers), ("ahead_mb", ahead_mb)):
             if value is not None and (not isinstance(value, int) or value < 1):
-                raise JobError(f"the preprocess stage's {name} must be a whole number from 1, not {value!r}")
+                raise JobError(f"{name} must be a whole number from 1, not {value!r}")
         self._workers = workers or min(_cores(), _MAX_WORKERS)
         self._ahead_bytes = (ahead_mb or 128 * self._workers) << 20
 
     def __call__(self, rows: Iterator[Row], job: Job) -> Iterator[Row]:
+        return self.run(rows, job, job.config.prompt, partial(request_of, job=job))
+
+    def run(
+        self, rows: Iterator[Row], job: Job, prompt: PromptConfig, request: Callable[[Row], Request], ahead: bool = True
+    ) -> Generator[Row, None, None]:
+        """With `ahead` false, each row is passed on before the next is pulled."""
         first = next(rows, None)
         if first is None:
             return  # A finished run is resumed without loading a tokenizer.
         checkpoint = job.checkpoint
         with job.stats.seconds.adding_to("load"):
-            builder = PromptBuilder(checkpoint, job.config.prompt, job.config.images)
+            builder = PromptBuilder(checkpoint, prompt, job.config.images)
+        chunks = _chunks(chain([first], rows), request, _CHUNK_ROWS if ahead else 1)
+        if ahead:
+            yield from self._on_threads(chunks, builder)
+        else:
+            for chunk in chunks:
+                _prepare(chunk, builder)
+                yield from chunk.rows
+
+    def _on_threads(self, chunks: Iterator[_Chunk], builder: PromptBuilder) -> Iterator[Row]:
         ahead: deque[tuple[_Chunk, Future[int]]] = deque()
         image_bytes = 0  # The most that one image has come to.
         pool = ThreadPoolExecutor(self._workers, "preprocess")
         try:
-            for chunk in _chunks(chain([first], rows), job):
+            for chunk in chunks:
                 while ahead and self._is_full([chunk, *(held for held, _ in ahead)], image_bytes):
                     done, future = ahead.popleft()
                     image_bytes = max(image_bytes, future.result())
@@ -81,26 +98,26 @@ class Preprocess:
         )
 
 
-def _chunks(rows: Iterator[Row], job: Job) -> Iterator[_Chunk]:
+def _chunks(rows: Iterator[Row], request: Callable[[Row], Request], most_rows: int) -> Iterator[_Chunk]:
     chunk = _Chunk()
     for row in rows:
         chunk.rows.append(row)
         if row.error is None:
             try:
-                row.request = _request(row, job)
+                row.request = request(row)
             except RowError as error:
                 row.error = error
             else:
                 chunk.characters += sum(map(len, texts_of(row.request)))
                 chunk.images = len(row.request.images)
-        if chunk.images or len(chunk.rows) == _CHUNK_ROWS or chunk.characters >= _CHUNK_CHARACTERS:
+        if chunk.images or len(chunk.rows) == most_rows or chunk.characters >= _CHUNK_CHARACTERS:
             yield chunk
             chunk = _Chunk()
     if chunk.rows:
         yield chunk
 
 
-def _request(row: Row, job: Job) -> Request:
+def request_of(row: Row, job: Job) -> Request:
     request = parse_request(row, job)
     if request.images and not row.batch and (row.input.get("image") or row.input.get("images")):
         # The row gave these images no place in its text, so they take the model's usual one.

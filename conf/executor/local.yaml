@@ -1,0 +1,2 @@
+# Every stage runs in this process.
+name: local

@@ -1,0 +1,174 @@
+"""Feeds rows to Ray workers as they ask for them, and passes on what comes back."""
+
+import logging
+import os
+import pickle
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
+
+from pipeline.errors import JobError, one_line
+from pipeline.executors.cluster import connected, placement
+from pipeline.executors.shares import Share, Shares
+from pipeline.executors.worker import Assignment, Report, Worker
+from pipeline.folder.settings import settings
+from pipeline.job import Job
+from pipeline.records import Row
+from pipeline.stages.each_row import HOPELESS_AFTER
+from pipeline.stats import Stats
+
+log = logging.getLogger(__name__)
+
+_MOST_FAILED_STARTS = 3
+_PATIENCE_SECONDS = 60
+
+
+@dataclass(eq=False)
+class _Link:
+    """The driver's side of one worker."""
+
+    actor: Any
+    share: Share = field(default_factory=Share)
+    stats: Stats = field(default_factory=Stats)
+    """As last reported."""
+    up: bool = False
+    """Whether it has taken its assignment since Ray last started it."""
+    loaded: bool = False
+    failed_starts: int = 0
+
+
+def spread(rows: Iterator[Row], job: Job) -> Iterator[Row]:
+    for first in rows:
+        if first.error is not None:
+            yield first  # A finished job with a bad line needs no cluster.
+            continue
+        started = time.perf_counter()
+        with connected(job.config.executor.address):
+            count, needs = placement(job.config.executor.workers)
+            build = ray.remote(Worker).options(max_restarts=-1, scheduling_strategy="SPREAD", **needs)
+            links = [_Link(build.remote()) for _ in range(count)]
+            try:
+                yield from _Driver(chain([first], rows), job, links, needs["num_cpus"] or None).run(started)
+            finally:
+                for link in links:
+                    ray.kill(link.actor)
+
+
+class _Driver:
+    """Each worker has one call under way, unless it is idle and there is nothing to give it."""
+
+    def __init__(self, rows: Iterator[Row], job: Job, links: list[_Link], threads: int | None) -> None:
+        self._job, self._links = job, links
+        counts = job.stats.rows
+        self._shares = Shares(rows, lambda: job.input.count - counts.ok - counts.failed - counts.dropped)
+        import_path = sys.path if job.config.executor.address is None else []
+        self._assignment = Assignment(job.config, settings(job), job.resuming, os.getcwd(), import_path, threads)
+        self._calls: dict[Any, _Link] = {}
+        self._idle: list[_Link] = []
+        self._absolute = cache(Path.absolute)
+        self._returned = self._killers = 0
+
+    def run(self, started: float) -> Iterator[Row]:
+        """The time from `started` until a worker first asks for rows counts as loading."""
+        loading = True
+        for link in self._links:
+            self._start(link)
+        # An idle worker has found nothing to do, so the job need not wait for others that are still loading.
+        while not self._idle or any(link.share.rows for link in self._links):
+            ready, _ = ray.wait(list(self._calls), timeout=_PATIENCE_SECONDS)
+            if not ready:
+                log.warning("Waiting for Ray to find room for a worker.")
+            for call in ready:
+                yield from self._hear(self._calls.pop(call), call)
+            if loading and self._idle:
+                loading = False
+                self._job.stats.seconds.load += time.perf_counter() - started
+            self._idle = [link for link in self._idle if not self._offer(link, idle=True)]
+            while self._shares.settled:
+                yield self._unless_hopeless(self._shares.settled.popleft())
+
+    def _hear(self, link: _Link, call: Any) -> Iterator[Row]:
+        try:
+            report: Report | None = ray.get(call)
+        except RayTaskError as error:
+            raise JobError(f"a Ray worker failed: {one_line(error.cause)}") from error
+        except RayError as error:
+            if not link.up and isinstance(error, ActorDiedError):
+                raise JobError(f"Ray cannot start a worker: {_cause(error)}") from error
+            self._bury(link, _cause(error))
+            return
+        if not link.up:
+            link.up = True
+            self._exchange(link, None)
+        elif report is None:
+            self._bury(link, "Ray restarted it")
+        else:
+            yield from self._take(link, report)
+
+    def _take(self, link: _Link, report: Report) -> Iterator[Row]:
+        self._count(link, report.stats)
+        for row in pickle.loads(report.rows):
+            # A row that a stage passed on twice is not in the share, and the run's folder will refuse it.
+            row.source = link.share.rows.pop(row.position, row).source
+            self._returned += 1
+            yield row
+        if report.fault is not None:
+            raise JobError(f"a Ray worker stopped: {report.fault}")
+        if report.idle:
+            link.loaded, link.failed_starts = True, 0
+            self._idle.append(link)
+        elif report.wants_rows:
+            self._offer(link, idle=False)
+        else:
+            self._exchange(link, None)
+
+    def _offer(self, link: _Link, idle: bool) -> bool:
+        block = self._shares.give(link.share, idle, sum(other.up for other in self._links))
+        if block or not idle:
+            self._exchange(link, pickle.dumps([replace(row, source=self._absolute(row.source)) for row in block]))
+        return bool(block)
+
+    def _exchange(self, link: _Link, block: bytes | None) -> None:
+        self._calls[link.actor.exchange.remote(block)] = link
+
+    def _start(self, link: _Link) -> None:
+        link.up, link.loaded, link.stats = False, False, Stats()
+        self._calls[link.actor.start.options(max_task_retries=-1).remote(self._assignment)] = link
+
+    def _bury(self, link: _Link, cause: str) -> None:
+        link.failed_starts += not link.loaded
+        if link.failed_starts == _MOST_FAILED_STARTS:
+            raise JobError(f"a Ray worker died {_MOST_FAILED_STARTS} times while it loaded the model: {cause}")
+        log.warning("A worker died with %d rows in hand; Ray is starting it again.", len(link.share.rows))
+        self._shares.lose(link.share, cause)
+        self._start(link)
+
+    def _unless_hopeless(self, row: Row) -> Row:
+        self._killers += row.error is not None and row.error.code == "worker_died"
+        if self._killers == HOPELESS_AFTER and not self._returned and not self._job.resuming:
+            raise JobError(f"no row has come back from Ray, and {HOPELESS_AFTER} have failed like this: {row.error}")
+        return row
+
+    def _count(self, link: _Link, now: Stats) -> None:
+        """Tokens add up. Seconds are a worker's mean, so that they stay parts of the total. Memory is the most."""
+        total, before, link.stats = self._job.stats, link.stats, now
+        for name, value in vars(now.tokens).items():
+            vars(total.tokens)[name] += value - vars(before.tokens)[name]
+        total.seconds.prefill += (now.seconds.prefill - before.seconds.prefill) / len(self._links)
+        total.seconds.decode += (now.seconds.decode - before.seconds.decode) / len(self._links)
+        for name, value in vars(now.memory).items():
+            vars(total.memory)[name] = max(vars(total.memory)[name], value)
+        total.device, total.attention = now.device or total.device, now.attention or total.attention
+
+
+def _cause(error: RayError) -> str:
+    """Ray's messages begin with the actor's ids, and end with the reason."""
+    return one_line(RuntimeError(str(error).strip().rpartition("\n")[2]))

@@ -1,0 +1,127 @@
+"""A Ray actor that runs the stages between load and write on a model of its own."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pipeline.config import Config
+from pipeline.errors import JobError, one_line
+from pipeline.records import Row
+from pipeline.stats import Stats
+
+REPORT_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Assignment:
+    config: Config
+    settings: dict[str, Any]
+    """As the driver found them. A worker that finds another model or template under the same name must not run."""
+    resuming: bool
+    folder: str
+    """The driver's working folder."""
+    import_path: list[str]
+    threads: int | None
+
+
+class Report(NamedTuple):
+    rows: bytes
+    """The finished rows, as one pickle. Ray would treat each row's array of tokens as a buffer of its own."""
+    wants_rows: bool
+    idle: bool
+    """Whether it wants rows to begin a new run of the stages, and so holds none."""
+    stats: Stats
+    fault: str | None
+
+
+class Worker:
+    """The stages run on one thread, over a stream that asks the driver for a block of rows whenever it runs dry.
+
+    So the engine sees no edge between blocks. An empty block ends the stream, and the next one begins another.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._started = self._wants_rows = self._idle = False
+        self._block: list[Row] = []
+        self._finished: deque[Row] = deque()
+        self._stats = Stats()
+        self._fault: str | None = None
+
+    def start(self, assignment: Assignment) -> None:
+        if self._started:
+            os._exit(1)  # The driver lost touch, and has handed its rows to others. Ray starts it afresh.
+        self._started = True
+        threading.Thread(target=self._work, args=[assignment], daemon=True).start()
+
+    def exchange(self, block: bytes | None) -> Report | None:
+        """Take the block that the last report asked for. None if Ray has restarted the actor since that report."""
+        if not self._started:
+            return None
+        with self._changed:
+            if block is not None:
+                self._block, self._wants_rows = pickle.loads(block), False
+                self._changed.notify_all()
+            self._changed.wait_for(lambda: self._wants_rows or self._fault, REPORT_SECONDS)
+            # The flags are read before the rows are taken, so that an idle worker has none left to report.
+            wants_rows, idle, fault = self._wants_rows, self._wants_rows and self._idle, self._fault
+        rows = [self._finished.popleft() for _ in range(len(self._finished))]
+        return Report(pickle.dumps(rows), wants_rows, idle, deepcopy(self._stats), fault)
+
+    def _work(self, assignment: Assignment) -> None:
+        try:
+            self._run(assignment)
+        except BaseException as error:  # Also a stage's sys.exit, which would end this thread without a word.
+            if not isinstance(error, JobError):
+                traceback.print_exc()
+            with self._changed:
+                self._fault = (
+                    str(error) if isinstance(error, JobError) else f"{type(error).__name__}: {one_line(error)}"
+                )
+                self._changed.notify_all()
+
+    def _run(self, assignment: Assignment) -> None:
+        with suppress(FileNotFoundError):  # Only a job that names files by relative paths needs it.
+            os.chdir(assignment.folder)
+        sys.path += [path for path in assignment.import_path if path not in sys.path]
+        if assignment.threads is not None:
+            os.environ.setdefault("NUMBA_NUM_THREADS", str(assignment.threads))
+        from pipeline.folder.settings import differences, settings
+        from pipeline.job import Job
+        from pipeline.stages.graph import flow, generations
+
+        job = Job(assignment.config)
+        job.stats, job.resuming = self._stats, assignment.resuming
+        if changes := differences(assignment.settings, settings(job)):
+            raise JobError(f"it finds other files than the driver did: {'; '.join(changes)}")
+        stages = {name: stage for name, stage in job.stages.items() if name not in ("load", "write")}
+        if generations(stages):
+            _ = job.engine  # Before it holds any row, so that no row is blamed if the weights kill it.
+        while True:
+            with flow(stages, job, self._stream()) as rows:
+                for row in rows:
+                    if row.prompt is not None:
+                        row.prompt.media = {}
+                    self._finished.append(row)
+
+    def _stream(self) -> Iterator[Row]:
+        idle = True
+        while True:
+            with self._changed:
+                self._wants_rows, self._idle = True, idle
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: not self._wants_rows)
+                block, self._block, idle = self._block, [], False
+            if not block:
+                return
+            yield from block

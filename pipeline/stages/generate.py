@@ -1,0 +1,138 @@
+"""Preprocess, prefill and decode as one stage with its own prompt and sampling, which a graph may have several of."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from copy import copy
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from pipeline.errors import JobError, RowError
+from pipeline.inputs.template import read_template
+from pipeline.job import Job, read_sampling
+from pipeline.records import Request, Row
+from pipeline.sampling.options import MAX_SAMPLES
+from pipeline.stages.decode import Decode
+from pipeline.stages.prefill import Prefill
+from pipeline.stages.preprocess import Preprocess, request_of
+from pipeline.stages.scope import answers_so_far
+
+_PROMPT_OPTIONS = {"template": str, "file": str, "system": str, "chat": bool, "thinking": bool}
+
+
+@dataclass(slots=True)
+class _Branch(Row):
+    """A row as one generation sees it. Each of the row's answers so far goes on in a branch of its own."""
+
+    number: int = 0
+    fork: _Fork | None = None
+
+
+@dataclass(slots=True)
+class _Fork:
+    row: Row
+    earlier: list[dict[str, Any]]
+    """For each branch, the answers that it goes on from."""
+    returned: list[_Branch]
+
+
+class Generate:
+    """`prompt` and `sampling` take the options of the same names as the run's, and override those."""
+
+    def __init__(self, prompt: dict[str, Any] | None = None, sampling: dict[str, Any] | None = None) -> None:
+        self._prompt, sampling = _given("prompt", prompt), _given("sampling", sampling)
+        for name, value in self._prompt.items():
+            if name not in _PROMPT_OPTIONS:
+                raise JobError(f"prompt.{name} is not an option; the options are {', '.join(_PROMPT_OPTIONS)}")
+            if not isinstance(value, _PROMPT_OPTIONS[name]):
+                kind = "true or false" if _PROMPT_OPTIONS[name] is bool else "text, in quotes if it starts with a brace"
+                raise JobError(f"prompt.{name} must be {kind}")
+        self._template = read_template(self._prompt.pop("template", None), self._prompt.pop("file", None))
+        self._sampling = {name: value for name, value in asdict(read_sampling(sampling)).items() if name in sampling}
+        self.name, self.first = "", True
+        """Set by the graph: the stage's name, and whether no generation comes before it."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """With what its files hold, so that an edit to one is noticed."""
+        return {
+            "prompt": self._prompt | {"template": self._template and self._template.text},
+            "sampling": self._sampling,
+        }
+
+    def view(self, job: Job) -> Job:
+        """The job with this stage's prompt in place of the run's. Raises JobError."""
+        view = copy(job)
+        view.config = replace(job.config, prompt=replace(job.config.prompt, **self._prompt))
+        view.config.validate()
+        view.template = self._template or job.template
+        return view
+
+    def prompts(self, rows: Iterator[Row], job: Job) -> Generator[Row, None, None]:
+        view = self.view(job)
+        # To read ahead of a later generation would be to draw answers early, and keep them from the batch.
+        return Preprocess().run(rows, job, view.config.prompt, partial(self._request, view), ahead=self.first)
+
+    def __call__(self, rows: Iterator[Row], job: Job) -> Iterator[Row]:
+        prompts = self.prompts(_branches(rows), job)
+        with closing(prompts), closing(Prefill()(prompts, job, self.view(job).config.prompt)) as turns:
+            for branch in Decode()(turns, job):
+                if not isinstance(branch, _Branch) or (fork := branch.fork) is None:
+                    yield branch
+                    continue
+                branch.fork = None  # With no cycle, a row is freed as soon as it is written.
+                fork.returned.append(branch)
+                if len(fork.returned) == len(fork.earlier):
+                    yield self._joined(fork)
+
+    def _request(self, view: Job, row: Row) -> Request:
+        request = request_of(row, view)
+        # The shape of the answers is each generation's own affair: n=4 for the run is 4 answers, not 4 x 4 x 4.
+        sampling = self._sampling if self.first else {"n": 1, "schema": None} | self._sampling
+        request.sampling = replace(request.sampling, **sampling)
+        number, fork = (row.number, row.fork) if isinstance(row, _Branch) else (0, None)
+        if fork and (count := len(fork.earlier) * request.sampling.n) > MAX_SAMPLES:
+            raise RowError("invalid_sampling", f"the row would have {count:,} answers; the limit is {MAX_SAMPLES:,}")
+        origin = f"{request.seed}:{request.sampling.seed}:{number}:{self.name}"
+        request.seed = xxh3_64_intdigest(origin.encode(errors="replace"))
+        return request
+
+    def _joined(self, fork: _Fork) -> Row:
+        """The row with its branches' answers. It fails whole if any of them did."""
+        row = fork.row
+        row.answers = []
+        for branch in sorted(fork.returned, key=lambda branch: branch.number):
+            if branch.error is not None:
+                row.answers, row.error = [], RowError(branch.error.code, f"stages.{self.name}: {branch.error}")
+                break
+            assert branch.prompt is not None
+            row.request, row.prompt = branch.request, branch.prompt
+            for answer in branch.answers:
+                answer.stage, answer.fields = self.name, dict(fork.earlier[branch.number])
+                answer.prompt_tokens = len(branch.prompt.tokens)
+                row.answers.append(answer)
+        return row
+
+
+def _branches(rows: Iterator[Row]) -> Iterator[Row]:
+    for row in rows:
+        if row.error is not None:
+            yield row
+            continue
+        fork = _Fork(row, [answers_so_far(row, answer) for answer in row.answers] or [{}], [])
+        for number, earlier in enumerate(fork.earlier):
+            fields = row.fields | earlier
+            yield _Branch(
+                row.id, row.source, row.line, row.input, batch=row.batch, fields=fields, number=number, fork=fork
+            )
+
+
+def _given(name: str, options: Any) -> dict[str, Any]:
+    if not isinstance(options, dict | None):
+        example = "template: '...'" if name == "prompt" else "max_tokens: 100"
+        raise JobError(f"{name} must be a mapping of options, such as {{{example}}}")
+    return {key: value for key, value in (options or {}).items() if value is not None}

@@ -1,0 +1,36 @@
+"""The stage that filters by a condition."""
+
+from typing import Any
+
+from jinja2 import StrictUndefined, TemplateSyntaxError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pipeline.errors import JobError
+from pipeline.records import CUT_SHORT_FIELD, Row
+from pipeline.stages.scope import answers_so_far
+
+
+class Keep:
+    """Keeps the answers for which `when`, a Jinja expression, is true. Before any generation it keeps rows."""
+
+    def __init__(self, when: str) -> None:
+        self._when = str(when)
+        try:
+            environment = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
+            self._test = environment.compile_expression(self._when, undefined_to_none=False)
+        except TemplateSyntaxError as error:
+            raise JobError(f"when must be a Jinja expression, with no braces around it: {error.message}") from error
+
+    def each_row(self, row: Row) -> None:
+        if not row.answers:
+            keep = self._holds(row, {})
+        elif kept := [answer for answer in row.answers if self._holds(row, answers_so_far(row, answer))]:
+            keep, row.answers = True, kept
+        else:
+            keep = False
+        if not keep:
+            row.drop(f"not true: {self._when}")
+
+    def _holds(self, row: Row, answers: dict[str, Any]) -> bool:
+        fields = row.input | row.fields | {CUT_SHORT_FIELD: []} | answers
+        return bool(self._test({"row": fields, **fields}))
