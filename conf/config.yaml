@@ -23,6 +23,9 @@ images:
   max_side: null    # the longest edge that the model is given; null leaves it to the model
   remote: false     # true fetches http(s) images
 
+audit:
+  rows: 0           # compare this many of the first rows with an uncompressed cache
+
 sampling:           # a row's own "sampling" overrides these
   max_tokens: 512
   temperature: 0.0  # 0 is greedy

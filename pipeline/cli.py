@@ -13,7 +13,7 @@ Answer a file of prompts, or a folder of images, with an MLX model.
   python -m pipeline cache=turboquant cache.bits=3
   python -m pipeline input=prompts.jsonl output=runs/a model.path=mlx-community/Llama-3.2-1B-Instruct-4bit
   python -m pipeline input=photos/ model=smolvlm_256m "prompt.template=Describe this photo."
-  python -m pipeline -m cache=full,turboquant batch_size=8,64
+  python -m pipeline -m cache=full,turboquant cache.bits=2,3,3.5,4 batch_size=8,64 audit.rows=32
 """
 ROWS_FAILED, JOB_FAILED, INTERRUPTED = 1, 2, 130
 
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_intermixed_args(argv)
     try:
         if arguments.multirun:
-            from pipeline.sweep import run_sweep
+            from pipeline.sweep.run import run_sweep
 
             summaries = list(run_sweep(arguments.overrides, arguments.config_dir).values())
         else:

@@ -2,11 +2,12 @@
 
 import difflib
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, cast
 
@@ -23,6 +24,7 @@ from pipeline.config import CONF, Config
 from pipeline.errors import JobError
 from pipeline.sampling.options import Sampling
 
+MOST_JOBS = 1000
 PROSE = ("prompt.template", "prompt.system")
 PATHS = ("input", "output", "model.path", "prompt.file", "sampling.schema")
 
@@ -55,12 +57,21 @@ def expand_sweep(overrides: Sequence[str]) -> Iterator[tuple[list[str], list[str
             axes.append([text])
         elif override.is_discrete_sweep():
             with _hydra():
-                values = list(override.sweep_string_iterator())
+                values = list(islice(override.sweep_string_iterator(), MOST_JOBS + 1))
             axes.append([f"{override.get_key_element()}={value}" for value in values])
         else:
             raise JobError(f"{text} does not list its values; a sweep takes a,b,c or range(...)")
+    if math.prod(map(len, axes)) > MOST_JOBS:
+        raise JobError(f"the sweep has more than {MOST_JOBS:,} combinations; split it up")
     for job in product(*axes):
         yield list(job), [text for text, axis in zip(job, axes, strict=True) if len(axis) > 1]
+
+
+def read_override(text: str) -> tuple[str, Any]:
+    """The name and value of one that varies in a sweep, as a table shows them."""
+    override = _try_parse(text)
+    assert override is not None
+    return override.key_or_group, override.value()
 
 
 def _parse(text: str, sweep: bool) -> Override:

@@ -49,6 +49,11 @@ class ExecutorConfig:
 
 
 @dataclass
+class AuditConfig:
+    rows: int = 0
+
+
+@dataclass
 class Config:
     input: str | None = None
     output: str | None = None
@@ -60,6 +65,7 @@ class Config:
     check: bool = False
     prompt: PromptConfig = field(default_factory=PromptConfig)
     images: ImagesConfig = field(default_factory=ImagesConfig)
+    audit: AuditConfig = field(default_factory=AuditConfig)
     sampling: dict[str, Any] = field(default_factory=dict)
     """As typed. `Sampling` is their schema, since rows give the same options."""
     stages: dict[str, Any] = field(default_factory=dict)
@@ -78,6 +84,8 @@ class Config:
             raise JobError(f"memory_gb must be above 0, not {self.memory_gb:g}")
         if self.model.weight_bits is not None and not 2.25 <= self.model.weight_bits <= 9:
             raise JobError(f"model.weight_bits must be from 2.25 to 9, not {self.model.weight_bits:g}")
+        if self.audit.rows < 0:
+            raise JobError(f"audit.rows must be 0 or more, not {self.audit.rows}")
         if self.images.max_side is not None and self.images.max_side < 1:
             raise JobError(f"images.max_side must be 1 or more, not {self.images.max_side}")
         if self.executor.name not in ("local", "ray"):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pipeline.folder.run_folder import RunFolder
     from pipeline.inputs.sources import Input
     from pipeline.models.checkpoint import Checkpoint
+    from pipeline.models.model import Model
     from pipeline.stages.graph import Graph
     from pipeline.stages.queues import Queue
 
@@ -79,11 +80,21 @@ class Job:
         return source if bits is None else QuantizedCheckpoint.of(source, bits)
 
     @cached_property
+    def model(self) -> Model:
+        checkpoint = self.checkpoint
+        with self.stats.seconds.adding_to("load"):
+            from pipeline.models.model import load_model
+
+            return load_model(checkpoint)
+
+    @cached_property
     def engine(self) -> Engine:
         """Loads the weights, so a stage asks for it only once it holds a row to answer."""
-        from pipeline.engine.start import start_engine
+        from pipeline.engine.start import build_engine
 
-        return start_engine(self.checkpoint, self.config, self.stats)
+        model = self.model
+        with self.stats.seconds.adding_to("load"):
+            return build_engine(model, self.checkpoint, self.config, self.stats)
 
 
 def _require_mlx() -> None:

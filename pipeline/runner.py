@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import asdict
 from typing import Any
 
+from pipeline.audit.saved import audit
 from pipeline.check import check_rows
 from pipeline.executors import local_stages
 from pipeline.folder.run_folder import open_folder, output_path
@@ -39,7 +40,10 @@ def run_job(job: Job) -> dict[str, Any]:
             raise
         finally:
             job.folder = None
-        summary = header | {"output": str(folder.path)} | asdict(job.stats) | folder.figures.save()
+        summary = header | {"output": str(folder.path)} | asdict(job.stats) | folder.figures.save() | {"audit": None}
         folder.write_summary(summary)
-    print(closing_summary(job.stats, folder), file=sys.stderr)
+        print(closing_summary(job.stats, folder), file=sys.stderr)
+        if job.config.audit.rows:  # The figures are final, so the audit's time and memory stay out of them.
+            summary["audit"] = audit(job, folder.path)
+            folder.write_summary(summary)
     return summary

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from shell_support import Bench, read_jsonl
+from shell_support import Bench
 
 import pipeline
 from pipeline.cli import main
@@ -144,14 +144,6 @@ def test_the_example_runs_into_a_dated_folder_and_leaves_nothing_else(bench):
     for summary in summaries:
         assert summary == json.loads((bench.folder / summary["output"] / "summary.json").read_text())
         assert summary["rows"]["ok"] == summary["rows"]["total"] > 0
-
-
-def test_a_sweep_gives_each_job_a_folder_and_outlives_a_failed_one(bench):
-    assert main(["-m", *bench.options("sampling.max_tokens=1,2", "batch_size=range(1,3)")]) == 0
-    texts = {path.name: read_jsonl(path / "results.jsonl")[0]["text"] for path in bench.output.iterdir()}
-    assert texts == {f"sampling.max_tokens={n},batch_size={b}": "one"[:n] for n in (1, 2) for b in (1, 2)}
-    assert main(["-m", *bench.options("input=none.jsonl,in.jsonl")]) == 2
-    assert len(read_jsonl(bench.output / "input=in.jsonl" / "results.jsonl")) == 2
 
 
 def test_a_sweep_checks_every_job_first(bench):

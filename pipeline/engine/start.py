@@ -1,6 +1,7 @@
 """Loads a model and builds the engine that suits it and the device."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 
@@ -22,7 +23,7 @@ from pipeline.kv.backends import choose_backend
 from pipeline.kv.survey import Survey, succeeds, survey
 from pipeline.kv.widths import widths
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.model import Model, load_model
+from pipeline.models.model import Model
 from pipeline.sampling.batch import SamplingBatch
 from pipeline.stats import Stats
 
@@ -31,12 +32,13 @@ log = logging.getLogger(__name__)
 _MOST_SLOTS = 4096
 
 
-def start_engine(checkpoint: Checkpoint, config: Config, stats: Stats) -> Engine:
-    with stats.seconds.adding_to("load"):
-        return build_engine(load_model(checkpoint), checkpoint, config, stats)
-
-
-def build_engine(model: Model, checkpoint: Checkpoint, config: Config, stats: Stats) -> Engine:
+def build_engine(
+    model: Model,
+    checkpoint: Checkpoint,
+    config: Config,
+    stats: Stats,
+    make_sampler: Callable[..., SamplingBatch] = SamplingBatch,
+) -> Engine:
     device = current_device()
     chosen = widths(**asdict(config.cache))
     found = survey(model.module, chosen)
@@ -53,7 +55,7 @@ def build_engine(model: Model, checkpoint: Checkpoint, config: Config, stats: St
     if isinstance(runner, SoloRunner):
         log.warning("This model runs one row at a time.")
         budget.most_slots, budget.shares = 1, False
-    sampler = SamplingBatch(checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.end_tokens, budget.most_slots + 1)
+    sampler = make_sampler(checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.end_tokens, budget.most_slots + 1)
     decoder = Decoder(runner, sampler, stats.tokens)
 
     mx.reset_peak_memory()

@@ -1,9 +1,10 @@
 """Writing that survives being stopped at any moment."""
 
+import fcntl
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pipeline.errors import JobError
@@ -62,6 +63,19 @@ def replace_file(path: Path, chunks: Iterable[bytes]) -> None:
             os.replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder and hold it. The system drops the lock however its process ends, so it is never stale."""
+    with ExitStack() as stack:
+        with disk_errors(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                fcntl.flock(stack.enter_context(open(folder / ".lock", "wb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise JobError(f"another run is using {folder}") from None
+        yield
 
 
 @contextmanager

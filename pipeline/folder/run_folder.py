@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 from array import array
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.errors import Dropped, JobError, RowError, one_line
 from pipeline.folder.columns import HEAD_BYTES, late_columns, marked
 from pipeline.folder.figures import Figures
-from pipeline.folder.files import Log, disk_errors, replace_file
+from pipeline.folder.files import Log, disk_errors, locked, replace_file
 from pipeline.folder.flaws import count_ok, flaws
 from pipeline.folder.lines import dropped_line, error_line, result_lines
 from pipeline.folder.saved import SavedRows
@@ -154,15 +153,8 @@ class RunFolder:
 @contextmanager
 def open_folder(path: Path, job: Job, started: float) -> Iterator[RunFolder]:
     """Lock the folder and resume from what it holds. Raises JobError if it is in use or is another job's."""
-    with ExitStack() as stack:
+    with locked(path), ExitStack() as stack:
         with disk_errors(path):
-            path.mkdir(parents=True, exist_ok=True)
-            # The system drops the lock however its process ends, so it is never stale.
-            lock = stack.enter_context(open(path / ".lock", "wb"))
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise JobError(f"another run is using {path}") from None
             if any((path / name).exists() for name in (RESULTS, ERRORS, DROPPED, SUMMARY, "settings.json")):
                 read_settings(path / "settings.json")
             saved = {_OK: SavedRows(path / RESULTS), _DROPPED: SavedRows(path / DROPPED)}

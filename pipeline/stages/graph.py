@@ -58,7 +58,7 @@ def as_far_as_prompts(graph: Graph) -> Graph:
         before[name] = stage.prompts if isinstance(stage, Generate) else stage
         if name == "preprocess" or isinstance(stage, Generate):
             return before
-    raise JobError("check=true needs a stage named preprocess, or a Generate stage")
+    raise JobError("a check, an audit or a sweep needs a stage named preprocess, or a Generate stage")
 
 
 def opening(job: Job) -> Job | None:

@@ -1,0 +1,65 @@
+"""A sweep's jobs: which there are, in what order they run, and what came of each."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from pipeline.compose import compose_config, expand_sweep, read_override
+from pipeline.config import Config
+from pipeline.errors import JobError
+from pipeline.job import Job
+
+_WIDTHS = ("cache.bits", "cache.key_bits", "cache.value_bits")
+
+
+@dataclass(eq=False)
+class Entry:
+    name: str
+    """Of its folder."""
+    options: dict[str, Any]
+    """Those that vary in the sweep and bear on this job."""
+    config: Config
+    number: int = 0
+    summary: dict[str, Any] | None = None
+    error: str | None = None
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self.options.items()) or self.name
+
+
+def plan_entries(overrides: Sequence[str], config_dir: str | None) -> list[Entry]:
+    """One for each distinct job, with each model's together. Raises JobError for a wrong value in any of them."""
+    distinct: dict[str, Entry] = {}
+    for options, varying in expand_sweep(overrides):
+        job = Job(compose_config(options, config_dir))
+        if job.widths.codec == "full":
+            varying = [text for text in varying if read_override(text)[0] not in _WIDTHS]
+        entry = Entry(_folder_name(varying), dict(map(read_override, varying)), job.config)
+        distinct.setdefault(_identity(job), entry)
+    entries = list(distinct.values())
+    if not entries:
+        raise JobError("the sweep lists no values")
+    if len({(entry.config.output, entry.config.check) for entry in entries}) > 1:
+        raise JobError("a sweep takes one check and one output, the parent of its jobs' folders")
+    models = [entry.config.model for entry in entries]
+    entries.sort(key=lambda entry: models.index(entry.config.model))
+    return [replace(entry, number=number) for number, entry in enumerate(entries, 1)]
+
+
+def _identity(job: Job) -> str:
+    widths = [job.widths.codec, float(job.widths.keys), float(job.widths.values)]
+    return json.dumps(asdict(job.config) | {"cache": widths, "sampling": asdict(job.sampling)})
+
+
+def _folder_name(varying: list[str]) -> str:
+    """From the values alone, so that a sweep resumes when more of them are listed."""
+    name = ",".join(varying) or "job"
+    safe = re.sub(r"[^A-Za-z0-9_=,.+-]+", "_", name)[:120]
+    # A Mac's disk takes names that differ only in case for one.
+    plain = safe == name == name.lower()
+    return name if plain else f"{safe}-{xxh3_64_hexdigest(name.encode(errors='replace'))[:8]}"

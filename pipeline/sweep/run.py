@@ -1,0 +1,55 @@
+"""Runs a sweep's jobs in turn, and keeps its report up to date."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import JobError
+from pipeline.folder.files import locked, replace_file
+from pipeline.folder.run_folder import output_path
+from pipeline.report import printable
+from pipeline.sweep.entries import Entry, plan_entries
+from pipeline.sweep.page import page
+from pipeline.sweep.tables import spreadsheet, terminal_table
+from pipeline.sweep.worker import Worker
+
+CSV, REPORT = "sweep.csv", "report.html"
+
+
+def run_sweep(overrides: Sequence[str], config_dir: str | None = None) -> dict[str, dict[str, Any] | None]:
+    """Each job's summary by the name of its folder, or None for a job that could not finish."""
+    entries = plan_entries(overrides, config_dir)
+    if entries[0].config.check:
+        _run(entries, None)
+    else:
+        parent = output_path(entries[0].config.output)
+        with locked(parent):
+            try:
+                _run(entries, parent)
+            except KeyboardInterrupt:
+                print(f"The same command with {shlex.quote(f'output={parent}')} does the rest.", file=sys.stderr)
+                raise
+        print(f"\n{terminal_table(entries)}\n\nReport: {parent / REPORT}\nTable:  {parent / CSV}")
+    return {entry.name: entry.summary for entry in entries}
+
+
+def _run(entries: list[Entry], parent: Path | None) -> None:
+    for _, of_one_model in groupby(entries, key=lambda entry: entry.config.model):
+        with closing(Worker()) as worker:
+            for entry in of_one_model:
+                print(printable(f"Job {entry.number} of {len(entries)}: {entry.label}"), file=sys.stderr)
+                try:
+                    entry.summary = worker.run(
+                        replace(entry.config, output=str(parent / entry.name) if parent else None)
+                    )
+                except JobError as error:
+                    entry.error = str(error)
+                    print(f"error: {printable(entry.error)}", file=sys.stderr)
+                if parent is not None:
+                    replace_file(parent / CSV, [spreadsheet(entries).encode("utf-8-sig", errors="replace")])
+                    replace_file(parent / REPORT, [page(entries, parent).encode(errors="replace")])

@@ -1,0 +1,95 @@
+"""`audit.rows`, against the library's own forward pass."""
+
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from engine_support import ON_CPU, VOCAB, row, run, save_model, stepwise, words
+from mlx_lm.utils import load_model
+
+from pipeline import JobError
+from pipeline.audit import measure
+from pipeline.kv import make_cache
+
+RAW = ("prompt.chat=false", "sampling.ignore_eos=true")
+CODED = (*RAW, "cache=turboquant", "cache.bits=2")
+ROWS = [row(words(150, 0), 20), row(words(90, 1), 33, temperature=1.0, n=2), row(words(200, 2), 7), row("unseen", 3)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def truth(model, tmp_path_factory):
+    """Each token's KL and agreement: one whole pass with no cache, against one row at a time through `make_cache`."""
+    module, kl, agrees = load_model(model)[0], [], []
+    for finished in run(tmp_path_factory.mktemp("truth"), model, ROWS[:3], *RAW)[1]:
+        prompt = finished.prompt.tokens.tolist()
+        tokens = mx.array([prompt + finished.answers[0].tokens[:-1]])
+        exact = module(tokens)[0, len(prompt) - 1 :]
+        coded = stepwise(module, make_cache(module, codec="turboquant", bits=2), tokens, len(prompt) - 1)
+        p, q = (np.exp(np.array(logits, np.float64)) for logits in (exact, coded))
+        p, q = p / p.sum(1, keepdims=True), q / q.sum(1, keepdims=True)
+        kl += list((p * np.log(p / q)).sum(1))
+        agrees += list(p.argmax(1) == q.argmax(1))
+    return np.mean(kl), np.mean(agrees)
+
+
+@pytest.mark.parametrize(("batch_size", "logit_tokens"), [("auto", 1000), (2, 1000), ("auto", 40)])
+def test_the_audit_equals_an_independent_computation(tmp_path, model, truth, monkeypatch, batch_size, logit_tokens):
+    monkeypatch.setattr(measure, "LOGIT_BYTES", logit_tokens * VOCAB * 4)
+    rows = [{"prompt": 7}, *ROWS]
+    summary, _ = run(tmp_path, model, rows, *CODED, "audit.rows=3", f"batch_size={batch_size}")
+    kl, top1 = truth
+    assert kl > 1e-4 and top1 < 1
+    assert summary["audit"] == {
+        "kl": pytest.approx(kl, rel=0.01 if ON_CPU else 0.2),
+        "top1": pytest.approx(top1, abs=0.001 if ON_CPU else 0.1),
+        "rows": 3,
+        "tokens": 60,
+    }
+    assert json.loads((tmp_path / "run/summary.json").read_text()) == summary
+
+
+def test_a_finished_run_is_audited_once_and_keeps_its_figures_and_answers(tmp_path, model, monkeypatch):
+    before, _ = run(tmp_path, model, ROWS, *CODED)
+    results = (tmp_path / "run/results.jsonl").read_bytes()
+    after, _ = run(tmp_path, model, ROWS, *CODED, "audit.rows=100")
+    assert before["audit"] is None and after["audit"]["rows"] == 4
+    assert all(before[name] == after[name] for name in ("tokens", "seconds", "memory"))
+    assert (tmp_path / "run/results.jsonl").read_bytes() == results
+    assert run(tmp_path, model, ROWS[:2], *CODED, "audit.rows=100")[0]["audit"]["rows"] == 2
+    monkeypatch.setattr(measure, "measure", None)
+    assert run(tmp_path, model, ROWS[:2], *CODED, "audit.rows=100")[0]["audit"]["rows"] == 2
+
+
+def test_a_fresh_runs_figures_leave_the_audit_out(tmp_path, model, monkeypatch):
+    plain, _ = run(tmp_path / "plain", model, ROWS, *CODED)
+    monkeypatch.setattr(measure, "release_engine", lambda job: mx.eval(mx.ones(1 << 24) * 2))
+    audited, _ = run(tmp_path / "audited", model, ROWS, *CODED, "audit.rows=4")
+    assert audited["tokens"] == plain["tokens"]
+    assert audited["memory"]["peak_bytes"] < plain["memory"]["peak_bytes"] + (1 << 25)
+
+
+def test_an_uncompressed_cache_agrees_with_itself(tmp_path, model):
+    found = run(tmp_path, model, ROWS, *RAW, "audit.rows=2")[0]["audit"]
+    assert (found["kl"], found["top1"]) == (0, 1)
+
+
+def test_a_graph_is_audited_on_its_first_generations_prompt(tmp_path, model):
+    stage = "{_target_: pipeline.stages.generate.Generate, sampling: {max_tokens: 5}}"
+    graph = ["~stages.preprocess", "~stages.prefill", "~stages.decode", f"+stages.ask={stage}"]
+    assert run(tmp_path, model, ROWS, *CODED, *graph, "audit.rows=2")[0]["audit"]["tokens"] == 10
+
+
+def test_a_failed_audit_leaves_the_run_complete(tmp_path, model, monkeypatch):
+    def full_disk(*arguments):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(measure.Trace, "record", full_disk)
+    with pytest.raises(JobError, match=r"answers are complete.*No space left"):
+        run(tmp_path, model, ROWS, *CODED, "audit.rows=1")
+    assert json.loads((tmp_path / "run/summary.json").read_text())["rows"]["ok"] == 4
