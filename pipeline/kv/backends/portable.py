@@ -14,8 +14,8 @@ from pipeline.kv.format import Format
 from pipeline.kv.layout import PAGE, coded_pages
 from pipeline.kv.store import TABLE, Store
 
-WAVE = 384
-"""About how many blocks run at once. Decode splits the lanes of a smaller batch until it has that many."""
+AHEAD_COORDINATES = 256
+"""A warp asks the cache for pages ahead of use, as many as add up to this head size. That hides the memory's delay."""
 MOST_SPLITS = 64
 LEAST_SHARE, LONG_SHARE = 8, 320
 """The fewest pages that are worth a block of their own: in a small batch, and in one that fills the GPU anyway."""
@@ -40,6 +40,11 @@ _PROLOGUES = {
 def serves(form: Format) -> bool:
     known = form.widths.codec in ("full", "turboquant")
     return known and form.dtype in kernels.TYPES and form.dim % 16 == 0 and 64 <= form.dim <= 256
+
+
+def wave(form: Format) -> int:
+    """About how many blocks run at once. Decode splits the lanes of a smaller batch until it has that many."""
+    return 132 * (3 if form.compressed and form.dim > 64 else 5)
 
 
 class Portable:
@@ -87,7 +92,7 @@ class Portable:
         form, (batch, query_heads) = self._format, queries.shape[:2]
         rows = form.heads * -(-query_heads // form.heads // 4)
         pages = lanes.shape[1] - TABLE
-        splits = max(min(WAVE // (batch * rows), pages // LEAST_SHARE), -(-pages // LONG_SHARE))
+        splits = max(min(wave(form) // (batch * rows), pages // LEAST_SHARE), -(-pages // LONG_SHARE))
         splits = min(splits, MOST_SPLITS) if batch * query_heads <= MOST_SPLIT_HEADS else 1
         parts = (batch, query_heads, splits, form.dim + -form.dim % 32 + 2) if splits > 1 else (8,)
         inputs = [
@@ -115,7 +120,8 @@ class Portable:
         # The exact block takes about as long as EXACT_COST pages.
         cost = 8 if self._format.compressed else 3
         return {
-            "WAVE": WAVE,
+            "WAVE": wave(self._format),
+            "AHEAD": 1 + AHEAD_COORDINATES // self._format.dim,
             "LEAST_SHARE": LEAST_SHARE,
             "LONG_SHARE": LONG_SHARE,
             "EXACT_COST": cost,

@@ -14,9 +14,9 @@ const Share share = share_of(position, BLOCKS.x, q_shape[0] * query_heads);
 if (split >= share.splits) return;
 const bool last = split == share.splits - 1;
 const int begin = first + split * share.pages + warp, end = min(coded, first + (split + 1) * share.pages);
-int id = begin < end ? lanes[info + table_column(begin)] : 0;
-int next_id = begin + WARPS < end ? lanes[info + table_column(begin + WARPS)] : 0;
-if (begin < end) expect_page(pages + page_offset(id, head), lane);
+UNROLL for (int page = begin; page < begin + AHEAD * WARPS; page += WARPS) {
+  if (page < end) expect_page(pages + page_offset(lanes[info + table_column(page)], head), lane);
+}
 
 // Warp w prepares, and in the end finishes, query head w of the group.
 const bool has_query = 4 * group + warp < served;
@@ -42,16 +42,15 @@ PageReader reader;
 reader.start(queries, lane);
 #endif
 ROLLED for (int page = begin; page < end; page += WARPS) {
-  const int later_id = page + 2 * WARPS < end ? lanes[info + table_column(page + 2 * WARPS)] : 0;
-  if (page + WARPS < end) expect_page(pages + page_offset(next_id, head), lane);
-  const DEVICE uint* words = pages + page_offset(id, head);
+  const int later = page + AHEAD * WARPS, later_id = later < end ? lanes[info + table_column(later)] : 0;
+  const DEVICE uint* words = pages + page_offset(lanes[info + table_column(page)], head);
   const uint seen = WINDOW ? ~0u << max(0, oldest - page_start(page)) : ~0u;
 #if COMPRESSED
   reader.attend(over_pages, queries, words, seen);
 #else
   attend_exact(over_pages, queries, (const DEVICE Exact*)words, (const DEVICE Exact*)(words + KEY_WORDS), seen, lane);
 #endif
-  id = next_id, next_id = later_id;
+  if (later < end) expect_page(pages + page_offset(later_id, head), lane);
 }
 over_pages.publish<(COMPRESSED ? EIGHTH : EXACT_RUN)>(partials[warp], lane);
 
