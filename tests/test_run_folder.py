@@ -260,6 +260,40 @@ def test_a_second_run_is_refused_and_ctrl_c_keeps_the_rows(bench):
     assert bench.results() and not (bench.output / "summary.json").exists()
 
 
+class Note:
+    def each_row(self, row):
+        row.fields |= row.input.get("note", {})
+
+
+@pytest.mark.parametrize(
+    ("column", "early", "late"),
+    [
+        ("json", {}, {"prompt": '{"a": [1]}', "sampling": {"schema": {}}}),
+        ("json", {}, {"prompt": "12", "sampling": {"schema": {}}}),
+        ("logprobs", {}, {"sampling": {"logprobs": 1}}),
+        ("fields", {}, {"note": {"score": 0.5}}),
+        ("fields", {"note": {"score": 1}}, {"note": {"score": "high", "why": "x"}}),
+    ],
+)
+def test_results_open_in_datasets_when_a_column_first_appears_late(bench, monkeypatch, column, early, late):
+    import datasets
+
+    head, note = 20_000, f"+stages.note._target_={__name__}.Note"
+    monkeypatch.setattr(columns, "HEAD_BYTES", head)
+    monkeypatch.setattr(run_folder, "HEAD_BYTES", head)
+    rows = [{"prompt": "first"}, *({"prompt": f"row {i}"} | early for i in range(200)), {"prompt": "last"} | late]
+    bench.write(*rows)
+    bench.run(note)
+    path = str(bench.output / "results.jsonl")
+    table = datasets.Dataset.from_json(path, chunksize=head, cache_dir=str(bench.folder / "cache"))
+    assert table[-1][column] == bench.results()[-1][column]
+    assert bench.results()[0][columns.MARK] == [column]
+
+    bench.write(*rows[:-1])
+    bench.run(note)
+    assert column not in bench.results()[0] and bench.files() == bench.undisturbed(note)
+
+
 @pytest.mark.parametrize(
     "late", [{"extra": [1]}, {"k": "text"}, {"day": "unknown"}, {"o": {"a": 1, "b": 2}}, {}], ids=str
 )

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
@@ -36,8 +38,9 @@ def connected(address: str | None) -> Iterator[None]:
                     logging_level=logging.ERROR,
                 )
             else:
+                _knock(address)
                 ray.init(address, logging_level=logging.ERROR)
-        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        except (OSError, OverflowError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             what = "Ray did not start" if address is None else f"executor.address: cannot join Ray at {address}"
             raise JobError(f"{what}: {one_line(error)}") from error
         yield
@@ -55,6 +58,12 @@ def private_instance() -> Iterator[None]:
         patch.object(node.Node, "start_api_server"),
     ):
         yield
+
+
+def _knock(address: str) -> None:
+    """Ray would try a mistyped address for minutes. Raises OSError."""
+    if found := re.fullmatch(r"\[?([^/]+?)\]?:(\d{1,5})", address):
+        socket.create_connection((found[1], int(found[2])), timeout=10).close()
 
 
 def placement(workers: int | None) -> tuple[int, dict[str, int]]:

@@ -106,7 +106,8 @@ class Worker:
             raise JobError(f"it finds other files than the driver did: {'; '.join(changes)}")
         stages = {name: stage for name, stage in job.stages.items() if name not in ("load", "write")}
         if generations(stages):
-            _ = job.engine  # Before it holds any row, so that no row is blamed if the weights kill it.
+            # Loaded before it holds any row, so that no row is blamed if the weights kill it.
+            _ = job.checkpoint.tokenizer, job.engine
         while True:
             with flow(stages, job, self._stream()) as rows:
                 for row in rows:

@@ -32,5 +32,5 @@ class Keep:
             row.drop(f"not true: {self._when}")
 
     def _holds(self, row: Row, answers: dict[str, Any]) -> bool:
-        fields = row.input | row.fields | {CUT_SHORT_FIELD: []} | answers
+        fields: dict[str, Any] = row.input | row.fields | {CUT_SHORT_FIELD: []} | answers
         return bool(self._test({"row": fields, **fields}))
