@@ -61,6 +61,8 @@ class Answer:
     tokens: list[int]
     """Every token that was drawn, the end token included."""
     logprobs: list[TokenLogprob] | None = None
+    reasoning: str | None = None
+    """What the model thought before `text`. None if it has no way to mark a thought."""
     fields: dict[str, Any] = field(default_factory=dict)
     """Added to this answer's line: what stages have set, and the earlier answers that it follows from."""
     stage: str = "decode"

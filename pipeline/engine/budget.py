@@ -1,5 +1,6 @@
 """How much the engine may do at once, and how large a pool a window of rows should get."""
 
+import math
 from dataclasses import dataclass
 
 from pipeline.engine.ledger import Size
@@ -7,6 +8,7 @@ from pipeline.kv.layout import CHUNK
 
 _HEADROOM = 1.25
 """A pool that has to grow a second time grows by at least this, since each new size compiles the step again."""
+_MOST_STATES = 4
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Costs:
     """The work space for each token of a prefill batch."""
     context: int
     """The work space for each token that comes before a chunk."""
+    stem: int = 0
+    """The recurrent state that a shared prefix keeps."""
 
 
 @dataclass
@@ -33,13 +37,21 @@ class Budget:
     pass_tokens: int
     """How many tokens of prefill cost as much as one more forward pass."""
     shares: bool = True
+    whole_images: bool = False
+    """Whether the tokens of an image see each other, and so must be prefilled in one pass."""
+
+    @property
+    def most_stems(self) -> float:
+        """How many stems may wait their turn, apart from a chain of one inside another."""
+        return _MOST_STATES if self.costs.stem else math.inf
 
     def pool_bytes(self, size: Size) -> int:
         return size.pages * self.costs.page + (size.slots + 1) * self.costs.slot
 
     def work_bytes(self, longest_prompt: int) -> int:
-        tokens = max(self.batch_tokens, min(longest_prompt, CHUNK))
-        return tokens * self.costs.token + longest_prompt * self.costs.context
+        # A chunk runs on to the end of an image that must stay whole.
+        tokens = max(self.batch_tokens, min(longest_prompt, CHUNK * 3 // 2 if self.whole_images else CHUNK))
+        return tokens * self.costs.token + longest_prompt * self.costs.context + _MOST_STATES * self.costs.stem
 
     def alone_bytes(self, prompt: int, pages: int) -> int:
         return self.work_bytes(prompt) + self.pool_bytes(Size(1, pages))

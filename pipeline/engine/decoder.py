@@ -7,6 +7,7 @@ from pipeline.engine.lanes import Lanes
 from pipeline.engine.runner import Runner
 from pipeline.engine.sequence import Sequence
 from pipeline.errors import RowError
+from pipeline.prompts.thinking import Thinking
 from pipeline.records import Answer
 from pipeline.sampling.batch import Draw, SamplingBatch
 from pipeline.stats import Tokens
@@ -20,8 +21,8 @@ class Decoder:
     The price is one wasted step for a sequence that ends before its `max_tokens`.
     """
 
-    def __init__(self, runner: Runner, sampler: SamplingBatch, counts: Tokens) -> None:
-        self._runner, self._sampler, self._counts = runner, sampler, counts
+    def __init__(self, runner: Runner, sampler: SamplingBatch, counts: Tokens, thinking: Thinking) -> None:
+        self._runner, self._sampler, self._counts, self._thinking = runner, sampler, counts, thinking
         self._lanes = Lanes()
         self._sequences: dict[int, Sequence] = {}
         self._draw: Draw | None = None
@@ -37,7 +38,7 @@ class Decoder:
             self._counts.completion += int(np.count_nonzero(self._draw.slots >= 0))
             if len(leaving := self._sampler.accept(self._draw)):
                 slots = self._lanes.end(leaving)
-                ended += [(self._sequences.pop(slot), self._leave(slot)) for slot in leaving.tolist()]
+                ended += [self._leave(self._sequences.pop(slot)) for slot in leaving.tolist()]
         self._draw = None
         if logits is not None and slots.max() >= 0:
             self._draw = self._sampler.draw(logits, slots, self._lanes.steps)
@@ -60,11 +61,13 @@ class Decoder:
         self._sequences[sequence.slot] = sequence
         return True
 
-    def _leave(self, slot: int) -> Answer | RowError:
+    def _leave(self, sequence: Sequence) -> tuple[Sequence, Answer | RowError]:
         try:
-            return self._sampler.leave(slot)
+            answer = self._sampler.leave(sequence.slot)
         except RowError as error:
-            return error
+            return sequence, error
+        self._thinking.set_apart(answer, sequence.task.request, sequence.task.prompt)
+        return sequence, answer
 
     def _inputs(self, kept: np.ndarray | None, joining: list[Sequence]) -> mx.array:
         """Each lane's next token: the one just drawn, which stays on the device, or the last of its prompt."""

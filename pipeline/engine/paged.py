@@ -1,39 +1,51 @@
 """Runs a model on a ragged batch, over one pool of pages."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from pipeline.engine.caches import DecodeCache, Pass, PrefillCache, Start, lanes_under
 from pipeline.engine.ledger import SCRATCH_SLOT, Size
 from pipeline.engine.prefixes import Segment
+from pipeline.engine.recurrent import LaneStates, State, load_state, state_of
 from pipeline.engine.scheduler import PrefillBatch
-from pipeline.kv.backends.contract import KV, Backend, Scoring
-from pipeline.kv.chunk import Past, attend_chunk, store_chunk
+from pipeline.kv.backends.contract import KV, Backend
+from pipeline.kv.chunk import Past
 from pipeline.kv.format import Format
-from pipeline.kv.layout import CHUNK, coded_pages
-from pipeline.kv.seam import Handle, SeamCache
-from pipeline.kv.store import LENGTH, TABLE, Store, make_lanes
+from pipeline.kv.layout import EXACT, PAGE, window_pages
+from pipeline.kv.store import LENGTH, SLOT, TABLE, Store, make_lanes
+from pipeline.kv.survey import Survey, own_cache
 from pipeline.models.model import Model
 
 
 class PagedRunner:
-    def __init__(self, model: Model, formats: list[Format], backends: dict[Format, Backend]) -> None:
+    def __init__(self, model: Model, found: Survey, backends: dict[Format, Backend]) -> None:
         self.attention = "+".join(sorted({backend.name for backend in backends.values()}))
-        self._model, self._formats, self.backends = model, formats, backends
+        self._model, self._found, self.backends = model, found, backends
         self._compiles = all(backend.traceable for backend in backends.values())
+        self._in_step: Callable[[], Any] = model.joined.in_place if self._compiles else nullcontext
+        self._windows = {form.window for form in found.formats}
+        self._states = LaneStates(found.state)
+        self._shifts = np.zeros(0, np.int32)
+        """For each slot, how far its positions lie from the count of its tokens."""
         self.stores: list[Store] = []
         self._size = Size(-1, -1)
-        self._step: Callable[[mx.array, mx.array], mx.array] = self._forward
+        self._step: Callable[..., tuple[mx.array, State]] = self._forward
         self.resize(Size())
 
     def warm_up(self) -> None:
-        """Prefill and decode a few tokens in the scratch slot. This compiles the kernels, and tries a batch's offsets."""
-        run = _Pass([], mx.array(make_lanes([SCRATCH_SLOT], [2], [[]])), None)
-        self._model.prefill(np.zeros((1, 2), np.int32), self._prefill_caches(None, run), [])
+        """Compile the kernels and try a batch's offsets: prefill with and without a coded past, and decode."""
+        shapes = [((1, form.heads, EXACT - PAGE, form.dim), form.dtype) for form in self._found.formats]
+        coded = [Past(EXACT, 1, KV(mx.zeros(*shape), mx.zeros(*shape))) for shape in shapes]
+        for pasts in ([Past()] * len(coded), coded):
+            leaf = Segment(pasts[0].length, pasts[0].length + 2)
+            self._prefill(np.zeros((1, 2), np.int32), [leaf], Start(pasts, self._states.blank))
         mx.eval(self.step(mx.zeros(2, mx.int32), make_lanes([SCRATCH_SLOT] * 2, [2, 2], [[], []])))
+        self._states.clear()
 
     def resize(self, size: Size) -> None:
         if size == self._size:
@@ -41,23 +53,30 @@ class PagedRunner:
         # A compiled step holds the stores' arrays, and would keep the old ones alive.
         self._step = self._forward
         if size.slots < self._size.slots or size.pages < self._size.pages or not self.stores:
-            self.stores = [Store(form) for form in self._formats]
+            self.stores = [Store(form) for form in self._found.formats]
+            self._states.clear()
         for store in self.stores:
-            store.grow(size.pages, size.slots + 1)
+            window = store.format.window
+            store.grow((size.slots + 1) * window_pages(window) if window else size.pages, size.slots + 1)
             mx.clear_cache()
+        self._shifts = np.pad(self._shifts, (0, size.slots + 1))[: size.slots + 1]
         if self._compiles:
             self._step = mx.compile(partial(self._forward))
         self._size = size
 
     def prefill(self, batch: PrefillBatch) -> None:
-        parent, segments = batch.parent, batch.segments
-        if not any(segment.tokens for segment in segments):
-            return
+        segments = batch.segments
+        start = batch.parent.past or Start([Past()] * len(self.stores), self._states.blank)
         tokens = np.zeros((len(segments), max(segment.tokens for segment in segments)), np.int32)
         for row, segment in zip(tokens, segments, strict=True):
             row[: segment.tokens] = segment.task.prompt.tokens[segment.start : segment.end]
-        # The logits are never evaluated, so MLX skips all that follows the last layer's keys and values.
-        self._model.prefill(tokens, self._prefill_caches(parent.past, _Pass.of(segments)), segments)
+        state = self._prefill(tokens, segments, start) if tokens.size else _repeated(start.state, len(segments))
+        if state and batch.sequences:
+            rows = [row for row, segment in enumerate(segments) for _ in segment.sequences]
+            self._states.join([sequence.slot for sequence in batch.sequences], rows, state)
+        if self._model.shifts_positions:
+            for sequence in batch.sequences:
+                self._shifts[sequence.slot] = self._model.position_shift(sequence.task.prompt)
 
     def lanes_for(self, count: int) -> int:
         """A compiled step is traced for each width, so widths are few: at most an eighth is padding past 256."""
@@ -71,82 +90,70 @@ class PagedRunner:
         columns = TABLE + max(_power_of_two(lanes.shape[1] - TABLE), 16) if self._compiles else lanes.shape[1]
         padded = np.zeros((len(tokens), columns), np.int32)
         padded[: len(lanes), : lanes.shape[1]] = lanes
-        logits = self._step(tokens, mx.array(padded))
-        mx.async_eval(logits)
+        state = self._states.arrange(padded[:, SLOT]) if self._found.state else []
+        shifted = mx.array(padded[:, LENGTH] + self._shifts[padded[:, SLOT]]) if self._model.shifts_positions else None
+        logits, self._states.current = self._step(tokens, mx.array(padded), state, shifted)
+        # With no other reference to the old state, MLX frees each layer's as soon as it has been read.
+        del state
+        mx.async_eval(logits, self._states.current)
         return logits
 
-    def _prefill_caches(self, pasts: list[Past] | None, run: "_Pass") -> list["_PrefillCache"]:
-        layers = zip(self.stores, pasts or [Past()] * len(self.stores), strict=True)
-        return [_PrefillCache(self.backends[store.format], store, past, run) for store, past in layers]
-
-    def _forward(self, tokens: mx.array, lanes: mx.array) -> mx.array:
-        offsets = mx.contiguous(lanes[:, LENGTH])
-        caches = [_DecodeCache(self.backends[store.format], store, lanes, offsets) for store in self.stores]
-        return self._model.step(tokens, caches)
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << max(0, count - 1).bit_length()
-
-
-@dataclass
-class _Pass:
-    """What the layers of one prefill pass share."""
-
-    stems: list[Segment]
-    lanes: mx.array
-    rows: mx.array | None
-    in_flight: list[mx.array] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, segments: list[Segment]) -> "_Pass":
+    def _prefill(self, tokens: np.ndarray, segments: list[Segment], start: Start) -> State:
+        """Returns the recurrent state after each segment."""
         writers = [
             (row, slot, segment.end, segment.pages)
             for row, segment in enumerate(segments)
             for slot in [sequence.slot for sequence in segment.sequences] or [SCRATCH_SLOT]
         ]
         rows, slots, lengths, tables = zip(*writers, strict=True)
+        lanes = self._by_window(mx.array(make_lanes(slots, lengths, tables)))
+        recurrent = self._recurrent(_repeated(start.state, len(segments)))
+        for cache in recurrent:
+            # The library masks what lies past these lengths, so padding never enters the state.
+            cache.prepare(lengths=[segment.tokens for segment in segments])
         stems = [segment for segment in segments if segment.children]
         for stem in stems:
-            stem.past = []
-        lanes = mx.array(make_lanes(slots, lengths, tables))
-        return cls(stems, lanes, mx.array(rows) if len(rows) > len(segments) else None)
+            stem.past = Start([], [])
+        run = Pass(stems, lanes, mx.array(rows) if len(rows) > len(segments) else None, recurrent)
+        layers = zip(self.stores, start.pasts, strict=True)
+        attention = [PrefillCache(self.backends[store.format], store, past, run) for store, past in layers]
+        # The logits are never evaluated, so MLX skips all that follows the last layer's keys and values.
+        self._model.prefill(tokens, self._in_order(attention, recurrent), segments)
+        state = state_of(recurrent)
+        for row, stem in enumerate(stems):
+            stem.past.state = [array[mx.array([row])] for array in state]
+        mx.async_eval(state, [stem.past.state for stem in stems])
+        return state
 
-    def schedule(self, arrays: list[mx.array]) -> None:
-        """Start a layer, and wait for the one before. Work that is queued holds its memory, so two is the most."""
-        mx.async_eval(arrays)
-        mx.eval(self.in_flight)
-        self.in_flight = arrays
+    def _forward(
+        self, tokens: mx.array, lanes: mx.array, state: State, shifted: mx.array | None
+    ) -> tuple[mx.array, State]:
+        positions = mx.contiguous(lanes[:, LENGTH]) if shifted is None else shifted
+        tables, recurrent = self._by_window(lanes), self._recurrent(state)
+        attention = [DecodeCache(self.backends[s.format], s, tables[s.format.window], positions) for s in self.stores]
+        with self._in_step():
+            return self._model.step(tokens, self._in_order(attention, recurrent)), state_of(recurrent)
+
+    def _by_window(self, lanes: mx.array) -> dict[int | None, mx.array]:
+        return {window: lanes_under(window, lanes) for window in self._windows}
+
+    def _recurrent(self, state: State) -> list[Any]:
+        """The library's own caches for the recurrent layers, holding `state`."""
+        if not state:
+            return []
+        layers = zip(self._found.layers, own_cache(self._model.module), strict=True)
+        caches = [cache for layer, cache in layers if not isinstance(layer, Format)]
+        load_state(caches, state)
+        return caches
+
+    def _in_order(self, attention: list[Any], recurrent: list[Any]) -> list[Any]:
+        ours, theirs = iter(attention), iter(recurrent)
+        return [next(ours if isinstance(layer, Format) else theirs) for layer in self._found.layers]
 
 
-class _PrefillCache(SeamCache):
-    def __init__(self, backend: Backend, store: Store, past: Past, run: _Pass) -> None:
-        super().__init__()
-        self.offset = past.length
-        self._backend, self._store, self._past, self._run = backend, store, past, run
-
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Handle, Handle]:
-        own, run = KV(keys, values), self._run
-        arrays = store_chunk(self._backend, self._store, self._past, own, run.lanes, run.rows)
-        for row, stem in enumerate(run.stems):
-            past = self._past.extended(KV(*(x[row : row + 1, :, : stem.tokens] for x in own)))
-            # A child sees the tokens of its own chunk exactly, just as it would with no prefix shared.
-            stem.past.append(past.with_pages(coded_pages(stem.end // CHUNK * CHUNK)))
-            arrays = [*arrays, *stem.past[-1].exact]
-        run.schedule(arrays)
-        handle = Handle(partial(attend_chunk, self._backend, self._store, self._past, own, run.lanes))
-        return handle, handle
+def _repeated(state: State, rows: int) -> State:
+    return [mx.broadcast_to(array, (rows, *array.shape[1:])) for array in state]
 
 
-class _DecodeCache(SeamCache):
-    def __init__(self, backend: Backend, store: Store, lanes: mx.array, offsets: mx.array) -> None:
-        super().__init__()
-        self.offset = offsets
-        self._backend, self._store, self._lanes = backend, store, lanes
-
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Handle, Handle]:
-        handle = Handle(partial(self._attend, KV(keys, values)))
-        return handle, handle
-
-    def _attend(self, own: KV, queries: mx.array, scoring: Scoring) -> mx.array:
-        return self._backend.decode(self._store, queries, own, self._lanes, scoring)
+def _power_of_two(count: int) -> int:
+    return 1 << max(0, count - 1).bit_length()

@@ -20,7 +20,7 @@ _IMAGE_TOKEN_COST = 16
 
 @dataclass(eq=False, slots=True)
 class Segment:
-    """The tokens from `start` to `end` of a task's prompt, never across a chunk boundary.
+    """The tokens from `start` to `end` of a task's prompt, across no chunk boundary but one inside a whole image.
 
     A stem has children, which go on from its end. A leaf ends the prefill of its sequences, whose prompts are equal.
     """
@@ -52,11 +52,14 @@ class Segment:
             stack += segment.children
 
 
-def build_tree(sequences: list[Sequence], image_token: int | None, least_saving: float, leaf_size: int) -> Segment:
+def build_tree(
+    sequences: list[Sequence], image_token: int | None, least_saving: float, leaf_size: int, whole_images: bool = False
+) -> Segment:
     """Returns an empty root. A stem costs a forward pass, so one is made only if it saves `least_saving` tokens.
 
     Children stand in the reverse of the order in which to run them: leaves before stems and long leaves first,
     so that like lengths meet, and the largest stem last, so that few stems are ever kept at once.
+    With `whole_images` no segment ends between two tokens of an image.
     """
     equal: dict[bytes, list[Sequence]] = defaultdict(list)
     keys = {task: _key(task, image_token) for task in dict.fromkeys(sequence.task for sequence in sequences)}
@@ -74,15 +77,16 @@ def build_tree(sequences: list[Sequence], image_token: int | None, least_saving:
     while ranges:
         parent, low, high = ranges.pop()
         key, group = leaves[low]
+        whole = key < 0 if whole_images else None
         if high - low == 1:
-            _extend(parent, len(key), group[0].task, 1).sequences = group
+            _extend(parent, len(key), group[0].task, 1, whole).sequences = group
             continue
         between = common[low : high - 1]
         end = int(between.min())
-        shared = key[parent.end : end]
+        shared = key[parent.end : _cut(end, whole, -1)]
         saving = (high - low - 1) * (len(shared) + _IMAGE_TOKEN_COST * np.count_nonzero(shared < 0))
         if len(shared) >= _SHORTEST_SHARED and saving >= least_saving:
-            parent = _extend(parent, end, group[0].task, high - low)
+            parent = _extend(parent, parent.end + len(shared), group[0].task, high - low, whole)
         cuts = (low + 1 + np.flatnonzero(between == end)).tolist()
         ranges += [(parent, *span) for span in pairwise([low, *cuts, high])]
     for segment in root.walk():
@@ -106,9 +110,17 @@ def _common_length(a: np.ndarray, b: np.ndarray) -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
-def _extend(parent: Segment, end: int, task: Task, count: int) -> Segment:
+def _cut(at: int, whole: np.ndarray | None, direction: int) -> int:
+    """The nearest place in this direction that parts no two neighbours which `whole` marks."""
+    while whole is not None and 0 < at < len(whole) and whole[at - 1] and whole[at]:
+        at += direction
+    return at
+
+
+def _extend(parent: Segment, end: int, task: Task, count: int, whole: np.ndarray | None) -> Segment:
     """Hang the tokens up to `end` under `parent`, and return the last of the segments that they take."""
-    for boundary in [*range(parent.end // CHUNK * CHUNK + CHUNK, end, CHUNK), end]:
+    boundaries = [_cut(at, whole, 1) for at in range(parent.end // CHUNK * CHUNK + CHUNK, end, CHUNK)]
+    for boundary in dict.fromkeys([*boundaries, end]):
         segment = Segment(parent.end, boundary, task, count=count)
         parent.children.append(segment)
         parent = segment

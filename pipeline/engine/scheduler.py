@@ -40,7 +40,9 @@ class Scheduler:
         """Take the next window. Nothing may be waiting."""
         budget = self.budget
         least_saving = budget.pass_tokens if budget.shares else float("inf")
-        root = build_tree(sequences, self._image_token, least_saving, max(1, budget.most_slots // 4))
+        root = build_tree(
+            sequences, self._image_token, least_saving, max(1, budget.most_slots // 4), budget.whole_images
+        )
         self.waiting, self._stems = dict.fromkeys(sequences), [root]
         self._largest = max(sequence.task.pages for sequence in sequences)
         longest = max(sequence.task.prefilled for sequence in sequences)
@@ -132,6 +134,7 @@ class Scheduler:
         return (
             sum(coded_pages(stem.end) for stem in stems) + self._largest <= self.ledger.size.pages
             and sum(stem.end % CHUNK for stem in stems) <= self.budget.batch_tokens
+            and len(stems) <= self.budget.most_stems
         )
 
     def _has_room(self, child: Segment) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 import mlx.core as mx
@@ -20,16 +20,19 @@ from pipeline.engine.scheduler import Scheduler
 from pipeline.engine.solo import SoloRunner
 from pipeline.errors import JobError
 from pipeline.kv.backends import choose_backend
-from pipeline.kv.survey import Survey, succeeds, survey
+from pipeline.kv.survey import RECURRENT, Survey, failure, survey
 from pipeline.kv.widths import widths
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.model import Model
+from pipeline.prompts.thinking import Thinking
 from pipeline.sampling.batch import SamplingBatch
 from pipeline.stats import Stats
 
 log = logging.getLogger(__name__)
 
 _MOST_SLOTS = 4096
+_MASKS_PADDING = {"qwen3_5", "qwen3_5_moe", "qwen3_next"}
+"""The families whose recurrent layers are known to keep a batch's padding out of their state."""
 
 
 def build_engine(
@@ -42,21 +45,21 @@ def build_engine(
     device = current_device()
     chosen = widths(**asdict(config.cache))
     found = survey(model.module, chosen)
-    runner = _runner(model, found)
     if found.left_alone and chosen.codec != "full":
         log.warning("Not compressed: %s.", found.left_alone)
+    runner = _runner(model, found, checkpoint.config["model_type"])
 
-    formats = (
-        estimate.assumed_formats(checkpoint, chosen if found.formats else widths("full"))
-        if found.left_alone
-        else found.formats
-    )
-    budget = _budget(config, device, model, estimate.costs(checkpoint, formats))
+    formats = found.formats
+    if set(found.kinds) - {RECURRENT}:
+        # The library's own cache may keep every token, even under a window.
+        formats = [replace(form, window=None) for form in estimate.assumed_formats(checkpoint, widths("full"))]
+    budget = _budget(config, device, model, estimate.costs(checkpoint, formats, found.state_bytes))
+    budget.whole_images = model.whole_images
     if isinstance(runner, SoloRunner):
-        log.warning("This model runs one row at a time.")
         budget.most_slots, budget.shares = 1, False
+    model.warm_up()
     sampler = make_sampler(checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.end_tokens, budget.most_slots + 1)
-    decoder = Decoder(runner, sampler, stats.tokens)
+    decoder = Decoder(runner, sampler, stats.tokens, Thinking(checkpoint.tokenizer, checkpoint.thinking_marks))
 
     mx.reset_peak_memory()
     stats.device, stats.attention = device.name, runner.attention
@@ -65,16 +68,23 @@ def build_engine(
         runner,
         decoder,
         stats,
-        partial(estimate.held_bytes, formats),
+        partial(estimate.held_bytes, formats, state_bytes=found.state_bytes),
     )
 
 
-def _runner(model: Model, found: Survey) -> Runner:
+def _runner(model: Model, found: Survey, family: str) -> Runner:
     backends = {form: choose_backend(form) for form in set(found.formats)}
-    if model.batches and not found.left_alone:
-        runner = PagedRunner(model, found.formats, backends)
-        if succeeds(runner.warm_up):
+    if not model.batches:
+        reason = f"how {family} passes images to its language model is not known here"
+    elif found.kinds and not (found.kinds == [RECURRENT] and family in _MASKS_PADDING):
+        reason = f"{found.left_alone} keep the library's cache"
+    else:
+        runner = PagedRunner(model, found, backends)
+        error = failure(runner.warm_up)
+        if error is None:
             return runner
+        reason = f"a trial batch failed ({error})"
+    log.warning("This model runs one row at a time: %s.", reason)
     return SoloRunner(model, found, backends)
 
 

@@ -97,6 +97,7 @@ def _result(row: Row, sample: int, answer: Answer) -> dict[str, Any]:
         "sample": sample,
         "input": row.input,
         "text": answer.text,
+        **_reasoning("reasoning", answer),
         "finish_reason": answer.finish_reason,
         "usage": {
             "prompt_tokens": answer.prompt_tokens or _prompt_tokens(row),
@@ -108,6 +109,10 @@ def _result(row: Row, sample: int, answer: Answer) -> dict[str, Any]:
     if answer.logprobs is not None:
         record["logprobs"] = _logprobs(answer.logprobs)
     return record | _fields(row, answer) | {"samples": len(row.answers), "digest": f"{row.digest:016x}"}
+
+
+def _reasoning(key: str, answer: Answer) -> dict[str, str]:
+    return {} if answer.reasoning is None else {key: answer.reasoning}
 
 
 def _fields(row: Row, answer: Answer) -> dict[str, Any]:
@@ -137,7 +142,8 @@ def _completion(row: Row, model: str) -> dict[str, Any]:
     choices = [
         {
             "index": index,
-            "message": {"role": "assistant", "content": answer.text, "refusal": None},
+            "message": {"role": "assistant", "content": answer.text, "refusal": None}
+            | _reasoning("reasoning_content", answer),
             "logprobs": None if answer.logprobs is None else {"content": _logprobs(answer.logprobs)},
             "finish_reason": answer.finish_reason,
             **_fields(row, answer),

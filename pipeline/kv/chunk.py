@@ -1,18 +1,23 @@
 """One layer's work on a chunk of prompt: store it at once, and attend to it exactly."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import mlx.core as mx
 
 from pipeline.kv.backends.contract import KV, Backend, Scoring
 from pipeline.kv.backends.reference import join
-from pipeline.kv.layout import ANCHORS, coded_pages, page_start
+from pipeline.kv.layout import ANCHORS, CHUNK, coded_pages, first_visible_page, page_start
+from pipeline.kv.seam import FOREIGN_MASK, Handle
 from pipeline.kv.store import Store
 
 
 @dataclass(frozen=True, slots=True)
 class Past:
-    """What comes before a chunk, as the chunk sees it: `pages` coded pages, and every other token exactly."""
+    """What comes before a chunk, as the chunk sees it: `pages` coded pages, and every other token exactly.
+
+    Under a sliding window those pages are out of sight, and the chunk reads none of them.
+    """
 
     length: int = 0
     pages: int = 0
@@ -27,6 +32,15 @@ class Past:
         kept = (mx.concatenate([x[:, :, :ANCHORS], x[:, :, rest:]], axis=2) for x in self.exact)
         return Past(self.length, pages, KV(*kept))
 
+    def for_children(self, window: int | None) -> "Past":
+        """What the rest of a prompt needs of this start. It sees its own chunk exactly, as if nothing were shared.
+
+        A window's pages belong to a slot, so each sequence codes them for itself, from tokens that are kept exact.
+        """
+        if window:
+            return self.with_pages(first_visible_page(self.length, window))
+        return self.with_pages(coded_pages(self.length // CHUNK * CHUNK))
+
     def extended(self, own: KV) -> "Past":
         exact = own if self.exact is None else join(self.exact, own)
         return Past(self.length + own.keys.shape[2], self.pages, exact)
@@ -36,7 +50,7 @@ def store_chunk(
     backend: Backend, store: Store, past: Past, own: KV, lanes: mx.array, rows: mx.array | None = None
 ) -> list[mx.array]:
     """Returns the arrays to schedule. `rows` names each lane's row of `own`, where several lanes copy one row."""
-    base = coded_pages(past.length)
+    base = past.pages if store.format.window else coded_pages(past.length)
     fresh = (past if base == past.pages else past.with_pages(base)).extended(own).exact
     assert fresh is not None
     if rows is not None:
@@ -45,11 +59,40 @@ def store_chunk(
 
 
 def attend_chunk(
-    backend: Backend, store: Store, past: Past, own: KV, lanes: mx.array, queries: mx.array, scoring: Scoring
+    backend: Backend,
+    store: Store,
+    past: Past,
+    own: KV,
+    lanes: mx.array,
+    queries: mx.array,
+    scoring: Scoring,
+    mask: mx.array | None = None,
 ) -> mx.array:
-    context = []
+    """The queries are those of the chunk's last tokens. `mask` (..., queries, chunk) takes the place of causality."""
+    tokens, asked = own.keys.shape[2], queries.shape[2]
+    context, window = [], store.format.window
     if past.exact is not None:
-        if past.pages:
+        if past.pages and not window:
             context.append(backend.expand(store, lanes[: len(past.exact.keys)], past.pages))
         context.append(past.exact)
-    return backend.causal(queries, context, own, scoring, store.format.window)
+    if mask is None:
+        if asked < tokens:  # Gemma 4's last layers work only on the tokens whose logits are wanted.
+            context.append(KV(*(x[:, :, :-asked] for x in own)))
+            own = KV(*(x[:, :, -asked:] for x in own))
+        return backend.causal(queries, context, own, scoring, window)
+    if mask.shape[-2:] != (asked, tokens):
+        raise ValueError(FOREIGN_MASK)
+    keys, values = join(*context, own)
+    order = mx.arange(keys.shape[2])
+    mask = mx.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(len(order) - tokens, 0)], constant_values=True)
+    if window:
+        mask = mask & (order[-asked:, None] - order < window)
+    return mx.fast.scaled_dot_product_attention(
+        queries, keys, values, scale=scoring.scale, mask=mask, sinks=scoring.sinks
+    )
+
+
+def chunk_handle(backend: Backend, store: Store, past: Past, own: KV, lanes: mx.array) -> Handle:
+    batch, heads, tokens, dim = own.keys.shape
+    attend = partial(attend_chunk, backend, store, past, own, lanes)
+    return Handle(attend, store.format.window, (batch, heads, past.length + tokens, dim))

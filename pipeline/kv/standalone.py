@@ -9,9 +9,9 @@ import numpy as np
 
 from pipeline.kv.backends import choose_backend
 from pipeline.kv.backends.contract import KV, Backend, Scoring
-from pipeline.kv.chunk import Past, attend_chunk, store_chunk
+from pipeline.kv.chunk import Past, chunk_handle, store_chunk
 from pipeline.kv.format import Format
-from pipeline.kv.layout import ANCHORS, coded_pages, exact_row, page_start
+from pipeline.kv.layout import ANCHORS, coded_pages, exact_row, first_visible_page, page_start, window_pages
 from pipeline.kv.seam import Handle, SeamCache
 from pipeline.kv.store import Store, make_lanes
 from pipeline.kv.survey import Survey, own_cache, survey
@@ -50,7 +50,7 @@ class LayerCache(SeamCache):
     """One layer's cache. Each call with several tokens is a chunk, which attends to its own keys exactly."""
 
     def __init__(self, form: Format, backend: Backend) -> None:
-        super().__init__()
+        super().__init__(form.window)
         self.offset = 0
         self._backend = backend
         self._store = Store(form)
@@ -83,6 +83,8 @@ class LayerCache(SeamCache):
         own, length = KV(keys, values), self.offset + keys.shape[2]
         self._batch = len(keys)
         pages = -(-coded_pages(length) // _GROWTH) * _GROWTH
+        if self._window:
+            pages = min(pages, window_pages(self._window))
         self._store.grow(pages * self._batch, self._batch)
         # The batch's pages are interleaved, so that growing the store moves none of them.
         tables = np.arange(pages * self._batch).reshape(pages, self._batch).T
@@ -91,14 +93,26 @@ class LayerCache(SeamCache):
             handle = Handle(partial(self._decode, own, mx.array(lanes([self.offset]))))
         else:
             past, after = self._past(), mx.array(lanes([length]))
+            handle = chunk_handle(self._backend, self._store, self._visible(past, tables), own, after)
             self._writes = store_chunk(self._backend, self._store, past, own, after)
-            handle = Handle(partial(attend_chunk, self._backend, self._store, past, own, after))
         self.offset = length
         return handle, handle
 
     def _decode(self, own: KV, lanes: mx.array, queries: mx.array, scoring: Scoring) -> mx.array:
         self._writes = [self._backend.decode(self._store, queries, own, lanes, scoring)]
         return self._writes[0]
+
+    def _visible(self, past: Past, tables: np.ndarray) -> Past:
+        """Under a window, the past with its visible pages decoded, before the chunk overwrites them."""
+        first = first_visible_page(past.length, self._window)
+        if not self._window or past.exact is None or first == past.pages:
+            return past
+        in_order = tables[:, np.arange(first, past.pages) % window_pages(self._window)]
+        lanes = mx.array(make_lanes(range(self._batch), past.length, in_order))
+        sides = zip(past.exact, self._backend.expand(self._store, lanes, past.pages - first), strict=True)
+        exact = KV(*(mx.concatenate([x[:, :, :ANCHORS], coded, x[:, :, ANCHORS:]], axis=2) for x, coded in sides))
+        mx.eval(*exact)
+        return Past(past.length, first, exact)
 
     def _past(self) -> Past:
         if not self.offset:

@@ -1,6 +1,7 @@
 """Finding out, by a trial call, which of a model's layers can take our cache and in what shape."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,12 +9,14 @@ from typing import Any
 
 import mlx.core as mx
 
+from pipeline.errors import one_line
 from pipeline.kv.backends.contract import KV, Scoring
 from pipeline.kv.format import Format
-from pipeline.kv.seam import OWN_MASK, Handle, SeamCache
+from pipeline.kv.seam import Handle, SeamCache
 from pipeline.kv.widths import Widths
 
-_KINDS = {"RotatingKVCache": "sliding-window", "ArraysCache": "recurrent"}
+RECURRENT = "recurrent"
+_KINDS = {"RotatingKVCache": "sliding-window with fixed first tokens", "ArraysCache": RECURRENT}
 
 
 def language_model(model: Any) -> Any:
@@ -39,63 +42,78 @@ def _is_vision(model: Any) -> bool:
 class Survey:
     layers: list[Format | str]
     """For each cache of the model, its format, or the kind of layer that keeps the library's own."""
+    state: list[tuple[tuple[int, ...], mx.Dtype]]
+    """The arrays that the recurrent layers hold for one sequence, in order."""
 
     @property
     def formats(self) -> list[Format]:
         return [layer for layer in self.layers if isinstance(layer, Format)]
 
     @property
+    def kinds(self) -> list[str]:
+        return sorted({layer for layer in self.layers if isinstance(layer, str)})
+
+    @property
     def left_alone(self) -> str | None:
         """Such as "18 of 24 layers (recurrent)"."""
-        kinds = [layer for layer in self.layers if isinstance(layer, str)]
-        return f"{len(kinds)} of {len(self.layers)} layers ({', '.join(sorted(set(kinds)))})" if kinds else None
+        count = len(self.layers) - len(self.formats)
+        return f"{count} of {len(self.layers)} layers ({', '.join(self.kinds)})" if count else None
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.size for shape, dtype in self.state)
 
 
 def survey(model: Any, widths: Widths) -> Survey:
-    caches = own_cache(model)
-    kinds = [type(cache).__name__ for cache in caches]
-    trials = [_Trial(widths) if kind == "KVCache" else cache for kind, cache in zip(kinds, caches, strict=True)]
+    caches = [_trial(cache, widths) or cache for cache in own_cache(model)]
     # Some models keep positions on themselves between calls, so the trial runs on a shallow copy.
-    passed = succeeds(lambda: copy.copy(language_model(model))(mx.zeros((1, 2), mx.int32), cache=trials))
+    language = copy.copy(language_model(model))
+    options = {"has_image_tokens": False} if hasattr(language, "bidirectional_image_token_id") else {}
+    failed = failure(lambda: [language(mx.zeros((1, n), mx.int32), cache=caches, **options) for n in (2, 3, 1)])
     layers: list[Format | str] = []
-    for kind, trial in zip(kinds, trials, strict=True):
-        if not isinstance(trial, _Trial):
-            layers.append(_KINDS.get(kind, kind))
+    state = []
+    for cache in caches:
+        if isinstance(cache, _Trial):
+            layers.append(cache.format if cache.format and not failed else "attention of the model's own")
         else:
-            layers.append(trial.format if passed and trial.format else "attention of the model's own")
-    return Survey(layers)
+            layers.append(_KINDS.get(type(cache).__name__, "a cache of the model's own"))
+            if layers[-1] == RECURRENT:
+                state += [(array.shape, array.dtype) for array in cache.cache if array is not None]
+    return Survey(layers, state)
 
 
-def succeeds(call: Callable[[], object]) -> bool:
+def failure(call: Callable[[], object]) -> str | None:
     """A model that treats a Handle as an array, or a batch's offsets as a number, fails in one of these ways."""
     try:
         call()
-    except (TypeError, AttributeError, ValueError, IndexError):
-        return False
-    return True
+    except (TypeError, AttributeError, ValueError, LookupError, AssertionError, NotImplementedError) as error:
+        return one_line(error)
+    return None
+
+
+def _trial(cache: Any, widths: Widths) -> "_Trial | None":
+    kind = type(cache).__name__
+    if kind == "RotatingKVCache" and not cache.keep:
+        return _Trial(widths, cache.max_size)
+    return _Trial(widths, None) if kind == "KVCache" else None
 
 
 class _Trial(SeamCache):
-    """Notes what a layer stores, if it then attends through the seam."""
+    """Notes what a layer stores, if it then attends through the seam, under the mask that it was given."""
 
-    offset = 0
-
-    def __init__(self, widths: Widths) -> None:
-        super().__init__()
+    def __init__(self, widths: Widths, window: int | None) -> None:
+        super().__init__(window)
         self._widths = widths
+        self.offset = 0
         self.format: Format | None = None
-
-    def make_mask(self, *_: Any, window_size: int | None = None, **__: Any) -> str:
-        if window_size is not None:
-            raise ValueError("the layer masks a window out of a whole cache")
-        return OWN_MASK
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Handle, Handle]:
         if keys.ndim != 4 or keys.shape != values.shape or keys.shape[3] % 8:
             raise ValueError("keys and values are not heads of one size")
-        handle = Handle(partial(self._attend, KV(keys, values)))
+        self.offset += keys.shape[2]
+        handle = Handle(partial(self._attend, KV(keys, values)), self._window)
         return handle, handle
 
     def _attend(self, own: KV, queries: mx.array, _: Scoring) -> mx.array:
-        self.format = Format(self._widths, own.keys.shape[1], own.keys.shape[3], own.keys.dtype)
+        self.format = Format(self._widths, own.keys.shape[1], own.keys.shape[3], own.keys.dtype, self._window)
         return queries

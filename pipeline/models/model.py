@@ -1,6 +1,7 @@
 """A loaded model, called in one way whether mlx-lm or mlx-vlm built it."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import mlx.core as mx
@@ -9,7 +10,9 @@ from mlx.utils import tree_reduce
 
 from pipeline.errors import JobError
 from pipeline.kv.layout import CHUNK
+from pipeline.kv.survey import language_model
 from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.joined import JoinedProjections
 from pipeline.records import Prompt
 
 
@@ -26,13 +29,28 @@ class Model:
 
     batches = True
     """Whether rows can share a forward pass, if the layers allow."""
+    shifts_positions = False
+    """Whether a row's positions can differ from the count of its tokens."""
+    whole_images = False
+    """Whether the tokens of an image see each other."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
         self.nbytes: int = tree_reduce(lambda total, array: total + array.nbytes, module.parameters(), 0)
 
+    @cached_property
+    def joined(self) -> JoinedProjections:
+        return JoinedProjections(language_model(self.module))
+
     def reserve(self, allowed: int) -> int:
         """The work space that the model needs apart from its tokens', which it keeps near `allowed` bytes."""
+        return 0
+
+    def warm_up(self) -> None:
+        """Do now what the first rows would otherwise wait for."""
+
+    def position_shift(self, prompt: Prompt) -> int:
+        """The position of the prompt's last token, less its index."""
         return 0
 
     def prefill(self, tokens: np.ndarray, cache: list[Any], spans: Sequence[Span]) -> None:
@@ -71,7 +89,7 @@ def load_model(checkpoint: Checkpoint) -> Model:
 
         cpu.tune(module)
     if checkpoint.vision:
-        from pipeline.models.vision import VisionModel
+        from pipeline.models.families import adapt
 
-        return VisionModel(module, checkpoint)
+        return adapt(module, checkpoint)
     return Model(module)

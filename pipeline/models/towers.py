@@ -11,6 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx_vlm.models.gemma3.language import embedding_scale
 
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.prompts.tiles import pixel_levels
@@ -19,6 +20,8 @@ from pipeline.records import Prompt
 _MOST_PATCHES = 16384
 """A larger batch is no faster."""
 _MOST_RECENT_BYTES = 256 << 20
+_TILE_BATCHES = (16, 4, 1)
+"""Few, since cuDNN plans each new shape for 50 ms."""
 
 
 class Tower:
@@ -36,6 +39,9 @@ class Tower:
         self._most_recent_bytes = min(_MOST_RECENT_BYTES, allowed // 4)
         self._recent, self._recent_bytes = OrderedDict(), 0
         return self._batch_patches * self._patch_bytes + self._most_recent_bytes
+
+    def warm_up(self) -> None:
+        """Plan the shapes that batches will have, where they are known."""
 
     def features(self, prompts: list[Prompt]) -> list[mx.array]:
         """For each prompt, the features of its image tokens in order."""
@@ -65,6 +71,16 @@ class Tower:
         raise NotImplementedError
 
 
+def library_inputs(prompt: Prompt, checkpoint: Checkpoint) -> tuple[mx.array, Any, dict[str, Any]]:
+    """The tokens, the pixels and the other options that mlx-vlm's `get_input_embeddings` takes for one row."""
+    media = dict(prompt.media)
+    if media.pop("tile_counts", None) is not None:
+        floats = pixel_levels(checkpoint.processor)[np.arange(3), media["pixel_values"]]
+        media["pixel_values"] = floats.transpose(0, 3, 1, 2)[None]
+    options = {name: mx.array(x) if isinstance(x, np.ndarray) else x for name, x in media.items()}
+    return mx.array(prompt.tokens[None]), options.pop("pixel_values", None), options
+
+
 def _in_turn(batches: Iterator[mx.array]) -> mx.array:
     """Join the batches' outputs. Each is started before the last is waited for, so at most two hold work space."""
     outputs: list[mx.array] = []
@@ -85,8 +101,62 @@ def _layer_bytes(config: Any, dtype: mx.Dtype) -> int:
     return 2 * (3 * config.intermediate_size + 8 * config.hidden_size) * dtype.size
 
 
+class RowTower(Tower):
+    """The library's own way, a row's images at a time."""
+
+    def __init__(self, module: Any, checkpoint: Checkpoint) -> None:
+        super().__init__(module, _layer_bytes(module.config.vision_config, mx.float32))
+        self._checkpoint = checkpoint
+
+    def _images(self, prompt: Prompt) -> Iterator[tuple[int, Prompt]]:
+        yield prompt.media_digest, prompt
+
+    def _encode(self, images: list[Prompt]) -> list[mx.array]:
+        places = [np.flatnonzero(prompt.tokens == self._checkpoint.image_token) for prompt in images]
+        rows = (self._embed(prompt)[0, mx.array(at)] for prompt, at in zip(images, places, strict=True))
+        return _apart(_in_turn(rows), [len(at) for at in places])
+
+    def _embed(self, prompt: Prompt) -> mx.array:
+        tokens, pixels, options = library_inputs(prompt, self._checkpoint)
+        return self._module.get_input_embeddings(tokens, pixels, **options).inputs_embeds
+
+
+class QwenTower(Tower):
+    """Takes images of any size as one run of patches. Features from inside the tower follow the last layer's."""
+
+    def __init__(self, module: Any) -> None:
+        self._dtype = module.language_model.model.norm.weight.dtype
+        super().__init__(module, _layer_bytes(module.config.vision_config, self._dtype))
+
+    def _images(self, prompt: Prompt) -> Iterator[tuple[int, tuple[np.ndarray, np.ndarray]]]:
+        grids = prompt.media["image_grid_thw"]
+        patches = np.split(prompt.media["pixel_values"], np.cumsum(grids.prod(axis=1))[:-1])
+        return zip(prompt.image_digests, zip(patches, grids, strict=True), strict=True)
+
+    def _encode(self, images: list[tuple[np.ndarray, np.ndarray]]) -> list[mx.array]:
+        batches, count = [images[:1]], len(images[0][0])
+        for image in images[1:]:
+            count += len(image[0])
+            if count > self._batch_patches:
+                batches.append([])
+                count = len(image[0])
+            batches[-1].append(image)
+        merged = self._module.config.vision_config.spatial_merge_size**2
+        return _apart(_in_turn(map(self._forward, batches)), [len(patches) // merged for patches, _ in images])
+
+    def _forward(self, images: list[tuple[np.ndarray, np.ndarray]]) -> mx.array:
+        tower, (patches, grids) = self._module.vision_tower, zip(*images, strict=True)
+        pixels = mx.array(np.concatenate(patches)).astype(tower.patch_embed.proj.weight.dtype)
+        output = tower(pixels, mx.array(np.stack(grids)))
+        last, deeper = output if isinstance(output, tuple) else (output, [])
+        return mx.concatenate([last, *deeper], axis=1).astype(self._dtype)
+
+
 class _TileTower(Tower):
     """For images that come as square tiles of one size."""
+
+    _blank: np.ndarray
+    """A tile as the processor gives it."""
 
     def __init__(self, module: Any, dtype: mx.Dtype) -> None:
         config = module.config.vision_config
@@ -97,14 +167,17 @@ class _TileTower(Tower):
         super().__init__(module, _layer_bytes(config, dtype) + scores + 24 * config.patch_size**2, patches)
         self._dtype = dtype
 
+    def warm_up(self) -> None:
+        if mx.default_device() == mx.gpu and mx.cuda.is_available():
+            mx.eval(_in_turn(self._batches([self._blank] * sum(_TILE_BATCHES))))
+
     def _encode(self, images: list[np.ndarray]) -> list[mx.array]:
         features = _in_turn(self._batches([tile for image in images for tile in image]))
         return _apart(features.flatten(0, 1), [len(image) * features.shape[1] for image in images])
 
     def _batches(self, tiles: list[np.ndarray]) -> Iterator[mx.array]:
-        """cuDNN plans each new shape for 50 ms, so a batch holds 16 tiles, 4 or 1."""
         while tiles:
-            size = next(n for n in (16, 4, 1) if n <= min(len(tiles), self._batch_patches // self._least_patches))
+            size = next(n for n in _TILE_BATCHES if n <= min(len(tiles), self._batch_patches // self._least_patches))
             yield self._forward(mx.array(np.stack(tiles[:size]))).astype(self._dtype)
             del tiles[:size]
 
@@ -118,6 +191,7 @@ class Idefics3Tower(_TileTower):
 
     def __init__(self, module: Any, checkpoint: Checkpoint) -> None:
         super().__init__(module, module.vision_model.post_layernorm.weight.dtype)
+        self._blank = np.zeros((module.config.vision_config.image_size,) * 2 + (3,), np.uint8)
         self._levels = mx.array(pixel_levels(checkpoint.processor))
         # Every tile has the same positions: those that the library adds to patches of zeros.
         blank, side = copy.copy(module.vision_model.embeddings), module.vision_model.embeddings.num_patches_per_side
@@ -135,3 +209,22 @@ class Idefics3Tower(_TileTower):
         patches = tower.embeddings.patch_embedding(pixels).flatten(1, 2) + self._positions
         hidden = tower.post_layernorm(tower.encoder(patches.astype(self._dtype))[0])
         return self._module.connector(hidden.astype(pixels.dtype))
+
+
+class Gemma3Tower(_TileTower):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module, module.language_model.model.norm.weight.dtype)
+        self._blank = np.zeros((3,) + (module.config.vision_config.image_size,) * 2, np.float32)
+
+    def _images(self, prompt: Prompt) -> Iterator[tuple[int, np.ndarray]]:
+        tiles = prompt.media["pixel_values"]
+        if len(tiles) == len(prompt.image_digests):
+            return zip(prompt.image_digests, tiles[:, None], strict=True)
+        # With pan and scan, the processor does not say which crops are whose.
+        return iter([(prompt.media_digest, tiles)])
+
+    def _forward(self, tiles: mx.array) -> mx.array:
+        hidden = self._module.vision_tower(tiles.transpose(0, 2, 3, 1).astype(self._dtype))[0]
+        features = self._module.multi_modal_projector(hidden)
+        # The language model multiplies every embedding by this.
+        return features / embedding_scale(features.shape[-1], features.dtype)

@@ -77,7 +77,8 @@ class PromptBuilder:
             text, add_special_tokens = self._raw(request), True
         else:
             turns = [turn | {"content": self._escaped(turn["content"])} for turn in request.messages]
-            text = self._chat.render(vision.arrange(turns, len(request.images)) if vision else turns)
+            turns = vision.arrange(turns, len(request.images)) if vision else turns
+            text = self._chat.render(turns, may_think=request.sampling.schema is None)
             # For mlx-lm the template alone says what opens a chat; mlx-vlm lets most tokenizers add to it.
             add_special_tokens = vision is not None and vision.adds_special_tokens
         draft = _Draft(text, add_special_tokens and not (self._start and text.startswith(self._start)))

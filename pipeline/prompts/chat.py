@@ -6,6 +6,7 @@ from jinja2 import TemplateError
 
 from pipeline.errors import JobError, RowError, one_line
 from pipeline.models.checkpoint import Checkpoint
+from pipeline.prompts.thinking import skip_thought
 
 
 class ChatTemplate:
@@ -15,6 +16,7 @@ class ChatTemplate:
         name, source = checkpoint.name, checkpoint.chat_template
         if not source:
             raise JobError(f"{name} has no chat template; prompt.chat=false sends it the text as it is")
+        self._marks = checkpoint.thinking_marks
         self._variables = checkpoint.tokenizer.special_tokens_map | {
             "add_generation_prompt": True,
             "tools": None,
@@ -34,10 +36,15 @@ class ChatTemplate:
             raise JobError(f"the chat template of {name} is broken: {one_line(error)}") from error
         self._variables = dict(self._template.globals) | self._variables
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(self, messages: list[dict[str, Any]], may_think: bool = True) -> str:
         """The conversation up to where the model's answer starts. Raises RowError."""
+        if may_think or self._marks is None:
+            return self._render({"messages": messages})
+        return skip_thought(self._render({"messages": messages, "enable_thinking": False}), self._marks)
+
+    def _render(self, variables: dict[str, Any]) -> str:
         # `Template.render` merges the globals anew for each call, which costs as much as a short template.
-        context = self._template.new_context(self._variables | {"messages": messages}, shared=True)
+        context = self._template.new_context(self._variables | variables, shared=True)
         try:
             return "".join(self._template.root_render_func(context))
         except Exception as error:  # A template can raise whatever Python can.

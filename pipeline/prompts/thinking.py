@@ -1,6 +1,10 @@
 """Telling a reasoning model's thinking from its answer."""
 
 import re
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.records import Answer, Prompt, Request
 
 Marks = tuple[str, str]
 
@@ -18,6 +22,33 @@ KNOWN_MARKS: dict[str, Marks] = {
 """The marks around a thought, by the token that shows that a model uses them."""
 
 _CHANNEL_END = re.compile(r"<\|(?:end|return|call)\|>")
+_PROMPT_END = 16
+"""Tokens enough to hold an opening mark."""
+
+
+@dataclass(frozen=True)
+class Thinking:
+    tokenizer: Any
+    marks: Marks | None
+
+    def set_apart(self, answer: Answer, request: Request, prompt: Prompt) -> None:
+        """Move the thought from the answer's `text` to its `reasoning`."""
+        if self.marks is None:
+            return
+        reasoning = None
+        # A schema holds from the first token, so all of such an answer is its text.
+        if request.sampling.schema is None:
+            opened = opens_thought(self.tokenizer.decode(prompt.tokens[-_PROMPT_END:].tolist()), self.marks)
+            reasoning, answer.text = split_thinking(answer.text, self.marks, opened)
+        # Never null, or a reader that takes a column's type from the first rows would fail on a later thought.
+        answer.reasoning = reasoning or ""
+
+
+def skip_thought(prompt: str, marks: Marks) -> str:
+    """The text of a chat, continued to where the model's answer itself begins."""
+    if marks == _CHANNELS:
+        return prompt + "<|channel|>final<|message|>" * prompt.endswith("<|start|>assistant")
+    return f"{prompt}{marks[1]}\n\n" if opens_thought(prompt, marks) else prompt
 
 
 def opens_thought(prompt_end: str, marks: Marks) -> bool:

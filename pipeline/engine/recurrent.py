@@ -1,0 +1,53 @@
+"""The state of a model's recurrent layers, for each sequence of the decode batch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+State = list[mx.array]
+"""Every recurrent layer's arrays in order, each with a row for a sequence."""
+
+
+def load_state(caches: list[Any], state: State) -> None:
+    """Hand the arrays to the library's caches."""
+    arrays: Iterator[mx.array] = iter(state)
+    for cache in caches:
+        cache.cache = [next(arrays) for _ in cache.cache]
+
+
+def state_of(caches: list[Any]) -> State:
+    return [array for cache in caches for array in cache.cache]
+
+
+class LaneStates:
+    """Kept in the order of the lanes. A pool of slots would be copied whole by every step that wrote to it."""
+
+    def __init__(self, shapes: list[tuple[tuple[int, ...], mx.Dtype]]) -> None:
+        self.blank: State = [mx.zeros(shape, dtype) for shape, dtype in shapes]
+        """One sequence's state before its first token."""
+        self.clear()
+
+    def clear(self) -> None:
+        self.current = self.blank
+        self._slots = np.full(1, -1)
+        self._joining: list[tuple[list[int], list[int], State]] = []
+
+    def join(self, slots: list[int], rows: list[int], state: State) -> None:
+        """These slots start from these rows of `state`."""
+        self._joining.append((slots, rows, state))
+
+    def arrange(self, slots: np.ndarray) -> State:
+        """`current`, with a row for each of these lanes. It is gathered anew only if they have changed."""
+        if self._joining or not np.array_equal(slots, self._slots):
+            places = {slot: 1 + lane for lane, slot in enumerate(self._slots.tolist())}
+            sources, count = [self.blank, self.current], 1 + len(self._slots)
+            for joined, rows, state in self._joining:
+                places |= {slot: count + row for slot, row in zip(joined, rows, strict=True)}
+                sources.append(state)
+                count += len(state[0])
+            index = mx.array([places.get(slot, 0) for slot in slots.tolist()])
+            self.current = [mx.concatenate(list(parts))[index] for parts in zip(*sources, strict=True)]
+            self._slots, self._joining = slots.copy(), []
+        return self.current
