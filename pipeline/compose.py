@@ -71,7 +71,8 @@ def read_override(text: str) -> tuple[str, Any]:
     """The name and value of one that varies in a sweep, as a table shows them."""
     override = _try_parse(text)
     assert override is not None
-    return override.key_or_group, override.value()
+    value = override.value()
+    return override.key_or_group, json.dumps(value) if isinstance(value, bool | None) else value
 
 
 def _parse(text: str, sweep: bool) -> Override:

@@ -5,16 +5,24 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
+import scipy.special
 from engine_support import ON_CPU, VOCAB, row, run, save_model, stepwise, words
+from family_support import save_vision_model
 from mlx_lm.utils import load_model
+from prompt_helpers import photo
 
 from pipeline import JobError
 from pipeline.audit import measure
 from pipeline.kv import make_cache
+from pipeline.sampling.batch import SamplingBatch
 
 RAW = ("prompt.chat=false", "sampling.ignore_eos=true")
 CODED = (*RAW, "cache=turboquant", "cache.bits=2")
 ROWS = [row(words(150, 0), 20), row(words(90, 1), 33, temperature=1.0, n=2), row(words(200, 2), 7), row("unseen", 3)]
+
+
+def softmax(logits):
+    return scipy.special.softmax(np.array(logits.astype(mx.float32), np.float64), axis=1)
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +39,7 @@ def truth(model, tmp_path_factory):
         tokens = mx.array([prompt + finished.answers[0].tokens[:-1]])
         exact = module(tokens)[0, len(prompt) - 1 :]
         coded = stepwise(module, make_cache(module, codec="turboquant", bits=2), tokens, len(prompt) - 1)
-        p, q = (np.exp(np.array(logits, np.float64)) for logits in (exact, coded))
-        p, q = p / p.sum(1, keepdims=True), q / q.sum(1, keepdims=True)
+        p, q = softmax(exact), softmax(coded)
         kl += list((p * np.log(p / q)).sum(1))
         agrees += list(p.argmax(1) == q.argmax(1))
     return np.mean(kl), np.mean(agrees)
@@ -52,6 +59,25 @@ def test_the_audit_equals_an_independent_computation(tmp_path, model, truth, mon
         "tokens": 60,
     }
     assert json.loads((tmp_path / "run/summary.json").read_text()) == summary
+
+
+def test_images_are_audited_as_the_run_saw_them(tmp_path, monkeypatch):
+    (tmp_path / "model").mkdir()
+    model = save_vision_model(tmp_path / "model", "idefics3")
+    rows = [row("x" * 90, 1) | {"image": str(photo(tmp_path / f"{n}.png", 256, 192, n))} for n in range(2)]
+    logits, draw = [], SamplingBatch.draw
+
+    def keeping(self, found, slots, steps):
+        if type(self) is SamplingBatch:
+            logits.append(found[0])
+        return draw(self, found, slots, steps)
+
+    monkeypatch.setattr(SamplingBatch, "draw", keeping)
+    for cache in ("full", "turboquant"):
+        summary, _ = run(tmp_path / cache, model, rows, f"cache={cache}", "batch_size=1", "audit.rows=2")
+    p, q = softmax(mx.stack(logits[:2])), softmax(mx.stack(logits[2:]))
+    assert summary["audit"]["kl"] == pytest.approx((p * np.log(p / q)).sum(1).mean(), rel=0.01 if ON_CPU else 0.2)
+    assert summary["audit"]["kl"] > 0
 
 
 def test_a_finished_run_is_audited_once_and_keeps_its_figures_and_answers(tmp_path, model, monkeypatch):

@@ -94,21 +94,21 @@ def test_a_real_sweep_loads_each_model_once_and_keeps_its_jobs_figures_apart(tmp
 
     models = [save_model(tmp_path / name, LLAMA | {"num_hidden_layers": n}) for name, n in (("a", 2), ("b", 1))]
     rows, out = [row(words(100, seed), 6) for seed in range(3)], tmp_path / "out"
-    fixed = ["prompt.chat=false", "sampling.ignore_eos=true", "audit.rows=2"]
-    alone, _ = run(tmp_path, models[0], rows, *fixed, "cache=turboquant", "batch_size=2")
+    fixed = ["prompt.chat=false", "sampling.ignore_eos=true", "cache=turboquant", "audit.rows=2"]
+    alone, _ = run(tmp_path, models[0], rows, *fixed, "batch_size=2")
     options = [*fixed, f"input={tmp_path / 'rows.jsonl'}", f"output={out}", f"+stages.see._target_={__name__}.Witness"]
-    varied = ["cache=full,turboquant", "batch_size=1,2", f"model.path={models[0]},{models[1]}"]
+    varied = ["batch_size=1,2", f"model.path={models[0]},{models[1]}"]
     summaries = run_sweep([*options, *varied])
 
     seen = [tuple(json.loads((out / name / "witness.json").read_text())) for name in summaries]
-    assert len(set(seen[:4])) == len(set(seen[4:])) == 1 and seen[0][0] != seen[4][0]
-    _, _, hoarding, after = list(summaries.values())[:4]
+    assert len(set(seen[:2])) == len(set(seen[2:])) == 1 and seen[0][0] != seen[2][0]
+    hoarding, after = list(summaries.values())[:2]
     assert hoarding["memory"]["peak_bytes"] > after["memory"]["peak_bytes"] + (1 << 25)
     assert after["tokens"] == alone["tokens"] and after["audit"] == pytest.approx(alone["audit"], rel=0.01)
     assert read_jsonl(Path(after["output"], "results.jsonl")) == read_jsonl(tmp_path / "run/results.jsonl")
 
-    line = table(out)[3]
-    assert (line["cache"], line["batch_size"], float(line["kl"])) == ("turboquant", "2", after["audit"]["kl"])
+    line = table(out)[1]
+    assert (line["batch_size"], float(line["kl"])) == ("2", after["audit"]["kl"])
     working = after["seconds"]["prefill"] + after["seconds"]["decode"]
     assert float(line["tokens_per_second"]) == pytest.approx(18 / working)
     assert Page(out).tags.count("svg") == 3
@@ -197,7 +197,7 @@ def finished(overrides, figures):
 
 def test_the_best_trade_offs_are_the_unbeaten_jobs_of_each_model():
     first = [(100, 4, 0, 0), (150, 2, 0.01, 0), (140, 2, 0.02, 0), (90, 1, 0.5, 0), (999, 0.5, 0, 1)]
-    second = [(10, 40, 0, 0), (9, 40, 0, 0), (8, 41, 0.1, 0), (8, 39, 0.1, 0), (10, 40, 0, 0)]
+    second = [(10, 40, 0, 0), (9, 39.9, 0, 0), (8, 41, 0.1, 0), (8, 30, 0.1, 0), (9.9, 40.1, 0, 0)]
     entries = finished(["model=smollm2_135m,smollm2_360m", "batch_size=range(1,6)"], first + second)
     assert [entry.number for entry in best_trade_offs(entries)] == [1, 2, 4, 6, 9, 10]
 

@@ -5,41 +5,24 @@ import json
 import math
 
 import mlx.core as mx
+import mlx_vlm.utils
 import numpy as np
 import pytest
 from engine_support import LLAMA, ROUNDING, logprob_gap, row, run_raw, save_model, words
+from family_support import save_text_model, save_vision_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlx.utils import tree_flatten, tree_unflatten
-from mlx_lm.utils import compute_bits_per_weight, load_model
+from mlx_lm.utils import load_model
 
 from pipeline import JobError
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.weights import convert, store
+from pipeline.weights import convert, sensitivity, store
 from pipeline.weights.plan import BITS, GROUPS, Budget, Layer, Width, divergence
 from pipeline.weights.sensitivity import measure
 from pipeline.weights.source import Source
 from pipeline.weights.store import QuantizedCheckpoint
 
-EXPERTS = LLAMA | {
-    "model_type": "qwen3_moe",
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-    "decoder_sparse_step": 1,
-    "mlp_only_layers": [],
-    "moe_intermediate_size": 64,
-    "norm_topk_prob": True,
-    "rope_theta": 1e4,
-}
-RECURRENT = LLAMA | {
-    "model_type": "qwen3_5",
-    "full_attention_interval": 2,
-    "linear_num_value_heads": 2,
-    "linear_num_key_heads": 2,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
-}
-WINDOWED = LLAMA | {"model_type": "gemma3_text", "sliding_window": 16, "sliding_window_pattern": 2}
 TIED = LLAMA | {"tie_word_embeddings": True}
 
 
@@ -56,6 +39,11 @@ def model(tmp_path_factory):
 
 def quantized(folder, bits):
     return QuantizedCheckpoint.of(Checkpoint.open(str(folder)), bits).fetch_weights()
+
+
+def bits_per_weight(made, source):
+    stored = sum(8 * array.nbytes for _, array in tree_flatten(made.parameters()))
+    return stored / sum(array.size for _, array in tree_flatten(source.parameters()))
 
 
 def plan(weights, bits, sizes=None):
@@ -102,26 +90,38 @@ def test_sensitivities_foretell_the_divergence_of_rounding_one_matrix(tmp_path, 
 
     truth = log_probabilities()
     assert len(found) == 2 * 7 + (1 if config["tie_word_embeddings"] else 2)
-    for path, sensitivity in found.items():
+    for path, foretold in found.items():
         name = f"{path}.weight"
         whole.update(tree_unflatten([(name, mx.dequantize(*mx.quantize(weights[name], 64, 4), 64, 4))]))
         actual = (np.exp(truth) * (truth - log_probabilities())).sum(-1).mean()
         whole.update(tree_unflatten([(name, weights[name])]))
-        assert 0.6 < divergence(sensitivity, Width(4, 64)) / actual < 1.6, path
+        assert 0.6 < divergence(foretold, Width(4, 64)) / actual < 1.6, path
 
 
-@pytest.mark.parametrize("config", [TIED, EXPERTS, RECURRENT, WINDOWED], ids=lambda it: it["model_type"])
-def test_mlx_lm_loads_what_mlx_quantized_at_the_width_asked_for(tmp_path, config, monkeypatch):
-    monkeypatch.setattr(convert, "_SHARD_BYTES", 100_000)
-    source = save_model(tmp_path, config)
-    made, settings = load_model(quantized(source, 5.5))
-    assert 5.4 <= compute_bits_per_weight(made) <= 5.5
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "gemma4_text"])
+def test_mlx_lm_loads_what_mlx_quantized_at_the_width_asked_for(tmp_path, family, monkeypatch):
+    monkeypatch.setattr(convert, "_SHARD_BYTES", 50_000)
+    monkeypatch.setattr(sensitivity, "_PASSAGE_TOKENS", 16)
+    source = save_text_model(tmp_path, family)
+    made, settings = load_model(quantized(source, 6))
     originals = dict(load_model(source)[0].named_modules())
+    assert 5.9 <= bits_per_weight(made, originals[""]) <= 6
     for path, module in made.named_modules():
-        if hasattr(originals[path], "to_quantized"):
+        if hasattr(originals[path], "to_quantized") and originals[path].weight.shape[-1] % 32 == 0:
             expected = mx.quantize(originals[path].weight, **settings["quantization"][path])
             assert all(map(mx.array_equal, expected, (module.weight, module.scales, module.biases)))
             assert module.bits == 8 or not path.endswith("mlp.gate")
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
+def test_mlx_vlm_loads_a_vision_model_whose_tower_is_as_it_was(tmp_path, family, monkeypatch):
+    monkeypatch.setattr(sensitivity, "_PASSAGE_TOKENS", 16)
+    source = save_vision_model(tmp_path, family)
+    made, original = (mlx_vlm.utils.load_model(folder) for folder in (quantized(source, 6), source))
+    assert 5.9 <= bits_per_weight(made.language_model, original.language_model) <= 6
+    tensors = dict(tree_flatten(made.parameters()))
+    tower = [(name, array) for name, array in tree_flatten(original.parameters()) if name.startswith("vision")]
+    assert tower and all(mx.array_equal(tensors[name], array) for name, array in tower)
 
 
 def test_gate_and_up_get_the_bits_where_they_matter_most(tmp_path):

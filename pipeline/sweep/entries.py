@@ -29,7 +29,13 @@ class Entry:
 
     @property
     def label(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in self.options.items()) or self.name
+        return shared_options([self]) or self.name
+
+
+def shared_options(entries: list[Entry]) -> str:
+    """Those that all these jobs have in common, as they are typed."""
+    pairs = [pair for pair in entries[0].options.items() if all(pair in entry.options.items() for entry in entries)]
+    return " ".join(f"{name}={value}" for name, value in pairs)
 
 
 def plan_entries(overrides: Sequence[str], config_dir: str | None) -> list[Entry]:

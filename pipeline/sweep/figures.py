@@ -10,6 +10,10 @@ from pipeline.config import CacheConfig
 from pipeline.report import gigabytes
 from pipeline.sweep.entries import Entry
 
+TIE = 0.03
+"""Figures within about this share of each other count as equal, or a megabyte saved would make any job a best one."""
+_NEGLIGIBLE = 1e-6
+
 
 @dataclass(frozen=True)
 class Figure:
@@ -82,6 +86,9 @@ def _failed(entry: Entry) -> int:
 
 
 def _beats(one: Entry, other: Entry, figures: list[Figure]) -> bool:
-    """Figures that the table shows as equal are a tie."""
-    differing = [it for it in figures if it.text(one) != it.text(other)]
-    return bool(differing) and all(((it.of(one) or 0) > (it.of(other) or 0)) == it.more_is_better for it in differing)
+    leads = []
+    for figure in figures:
+        ours, theirs = (math.log((figure.of(entry) or 0) + _NEGLIGIBLE) for entry in (one, other))
+        leads.append(ours - theirs if figure.more_is_better else theirs - ours)
+    # The sum keeps jobs from beating each other in a circle of near ties.
+    return min(leads) > -TIE and max(leads) > TIE and sum(leads) > 0

@@ -5,8 +5,8 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from pipeline.sweep import charts
-from pipeline.sweep.entries import Entry
-from pipeline.sweep.figures import KL, PEAK, SPEED, best_trade_offs, status
+from pipeline.sweep.entries import Entry, shared_options
+from pipeline.sweep.figures import KL, PEAK, SPEED, TIE, best_trade_offs, status
 from pipeline.sweep.samples import gather_samples
 from pipeline.sweep.tables import known_figures, option_names
 
@@ -37,6 +37,8 @@ def page(entries: list[Entry], parent: Path) -> str:
         frame=charts,
         samples=gather_samples(entries, parent),
         status=status,
+        shared_options=shared_options,
+        tie=TIE,
     )
 
 

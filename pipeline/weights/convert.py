@@ -33,10 +33,12 @@ def convert(checkpoint: Checkpoint, bits: float, folder: Path) -> float:
         except (ValueError, TypeError, AttributeError, LookupError, RuntimeError) as error:
             raise JobError(f"model.weight_bits: cannot measure {checkpoint.name}: {one_line(error)}") from error
         widths = budget.spend(sensitivities)
+        widths |= {twin: widths[layer.path] for layer in layers for twin in layer.twins}
         _write_weights(_quantized(source.tensors(), widths), folder)
     finally:
         mx.set_cache_limit(limit)
     _write_settings(checkpoint, widths, folder)
+    source.load(folder)  # What does not load must not be kept.
     return budget.average(widths)
 
 
@@ -64,7 +66,7 @@ def _write_weights(tensors: Iterator[dict[str, mx.array]], folder: Path) -> None
         shards.append(list(shard))
         total += sum(array.nbytes for array in shard.values())
         shard.clear()
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         (folder / f"{number}.safetensors").rename(folder / file)

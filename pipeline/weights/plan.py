@@ -28,6 +28,8 @@ class Layer:
     float_bits: int
     """Of one unquantized weight, and so of each group's scale and of its bias."""
     fixed: Width | None = None
+    twins: tuple[str, ...] = ()
+    """Other layers that the loader fills from the same tensor. They take the same width, and count in `size`."""
 
     def stored_bits(self, width: Width) -> int:
         return self.size * width.bits + self.size // width.group_size * 2 * self.float_bits

@@ -35,7 +35,8 @@ def measure(
     source: Source, layers: list[Layer], tokens: mx.array, advance: Callable[[], Any] = lambda: None
 ) -> dict[str, Sensitivity]:
     """Each layer's sensitivity, by path. Calls `advance` twice a block. `source.module` cannot be run afterwards."""
-    found = _Passes(source, {layer.path for layer in layers}, advance).run(tokens)
+    paths = {path: layer.path for layer in layers for path in (layer.path, *layer.twins)}
+    found = _Passes(source, paths, advance).run(tokens)
     measured = [layer for layer in layers if found[layer.path][GROUPS[0]] > 0]
     if 2 * len(measured) < len(layers) or not all(np.isfinite(list(it.values())).all() for it in found.values()):
         raise ValueError("its gradients are missing or not finite")
@@ -46,7 +47,8 @@ def measure(
 
 
 class _Passes:
-    def __init__(self, source: Source, paths: set[str], advance: Callable[[], Any]) -> None:
+    def __init__(self, source: Source, paths: dict[str, str], advance: Callable[[], Any]) -> None:
+        """`paths` gives, for each module to be measured, the layer that it counts towards."""
         self._source, self._paths, self._advance = source, paths, advance
         self._unread: dict[str, mx.array] = {}
         self._found: dict[str, Sensitivity] = defaultdict(lambda: defaultdict(float))
@@ -57,7 +59,8 @@ class _Passes:
         tape = Tape(lambda: getattr(output := language(tokens), "logits", output))
         for block in language.layers:
             tape.tap(block, "__call__", self._run_block)
-        for module in language.modules():
+        inner = {id(module) for block in language.layers for module in block.modules()}
+        for module in (module for module in language.modules() if id(module) not in inner):
             if isinstance(module, nn.Embedding | nn.Linear) and len(module.weight) == source.checkpoint.vocab_size:
                 if isinstance(module, nn.Embedding):
                     tape.tap(module, "__call__", lambda tap: self._matrix(tap)[tap.input].astype(mx.float32))
@@ -84,7 +87,7 @@ class _Passes:
 
     def _read_block(self, tap: Tap) -> dict[str, mx.array]:
         weights = {}
-        for name, _ in tree_flatten(tap.module.parameters()):
+        for name in dict(tree_flatten(tap.module.parameters())):
             weight = self._unread.pop(f"{self._source.path(tap.module)}.{name}")
             weights[name] = weight.astype(mx.float32) if mx.issubdtype(weight.dtype, mx.floating) else weight
             mx.eval(weights[name])
@@ -146,7 +149,8 @@ class _Passes:
             if weight.shape[-1] % group == 0:
                 merged = (-1, group // GROUPS[0])
                 span = high.reshape(merged).max(1) - low.reshape(merged).min(1)
-                self._found[path][group] += float((fisher.reshape(merged).sum(1) * span.square()).sum()) / 24
+                harm = (fisher.reshape(merged).sum(1) * span.square()).sum() / 24
+                self._found[self._paths[path]][group] += float(harm)
 
 
 def _call_with(tap: Tap, weights: dict[str, mx.array], x: mx.array) -> Any:

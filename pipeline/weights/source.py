@@ -1,5 +1,7 @@
 """The unquantized model, as its library builds it, with no weight read until it is asked for."""
 
+from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -13,7 +15,7 @@ from pipeline.weights.plan import GROUPS, Layer, Width
 class Source:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.module = self._load()
+        self.module = self.load(checkpoint.fetch_weights())
         self.language = self.module.language_model if checkpoint.vision else self.module
         self._paths = {id(module): path for path, module in self.module.named_modules()}
 
@@ -22,29 +24,34 @@ class Source:
 
     def tensors(self) -> dict[str, mx.array]:
         """Every tensor by name, unread. An array keeps what it has read, so each pass pops from a set of its own."""
-        return dict(tree_flatten(self._load().parameters()))
+        return dict(tree_flatten(self.load(self.checkpoint.fetch_weights()).parameters()))
 
     def layers(self) -> list[Layer]:
         """The language model's matrices that MLX can quantize, under the rules that its family sets."""
-        rule = getattr(self.module, "quant_predicate", None) or (lambda path, module: True)
+        rule: Any = getattr(self.module, "quant_predicate", None) or (lambda path, module: True)
+        sharing = defaultdict(list)
+        for module in sorted(self.language.modules(), key=self.path):
+            fits = hasattr(module, "to_quantized") and module.weight.shape[-1] % GROUPS[0] == 0
+            if fits and rule(self.path(module), module):
+                sharing[id(module.weight)].append(module)
         layers = []
-        for module in self.language.modules():
-            if hasattr(module, "to_quantized") and module.weight.shape[-1] % GROUPS[0] == 0:
-                path, weight = self.path(module), module.weight
-                if ruling := rule(path, module):
-                    # Routers are fixed at a high width: no gradient shows the harm of picking another expert.
-                    fixed = isinstance(ruling, dict) and weight.shape[-1] % ruling["group_size"] == 0
-                    width = Width(ruling["bits"], ruling["group_size"]) if fixed else None
-                    layers.append(Layer(path, weight.size, weight.shape[-1], 8 * weight.itemsize, width))
-        return sorted(layers, key=lambda layer: layer.path)
+        for modules in sharing.values():
+            (path, *twins), weight = map(self.path, modules), modules[0].weight
+            # Routers are fixed at a high width: no gradient shows the harm of picking another expert.
+            ruling, fixed = rule(path, modules[0]), None
+            if isinstance(ruling, dict) and weight.shape[-1] % (group := ruling.get("group_size", GROUPS[0])) == 0:
+                fixed = Width(ruling["bits"], group) if "bits" in ruling else None
+            size = weight.size * len(modules)
+            layers.append(Layer(path, size, weight.shape[-1], 8 * weight.itemsize, fixed, tuple(twins)))
+        return layers
 
     def size(self) -> tuple[int, int]:
         """The language model's count of parameters, and their bits."""
         arrays = dict(tree_flatten(self.language.parameters())).values()
         return sum(array.size for array in arrays), sum(8 * array.nbytes for array in arrays)
 
-    def _load(self) -> Any:
-        folder = self.checkpoint.fetch_weights()
+    def load(self, folder: Path) -> Any:
+        """A folder's model, unread. The library checks every tensor's name and shape."""
         try:
             if self.checkpoint.vision:
                 from mlx_vlm.utils import load_model as load_vision_module
@@ -54,4 +61,4 @@ class Source:
 
             return load_text_module(folder, lazy=True)[0]
         except (ValueError, TypeError, RuntimeError, OSError) as error:
-            raise JobError(f"model.path: {self.checkpoint.name} does not load: {one_line(error)}") from error
+            raise JobError(f"model.weight_bits: {self.checkpoint.name} does not load: {one_line(error)}") from error
