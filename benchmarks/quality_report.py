@@ -48,16 +48,12 @@ def record(key: Key, figures: dict[str, Any]) -> None:
 
 def write_docs() -> None:
     """Replace the chart, and what stands between each benchmark's two marks in the page."""
-    page = PAGE.read_text(encoding="utf-8")
-    for benchmark, table in (("fidelity", _fidelity_table), ("retrieval", _retrieval_table)):
-        marks = f"(?s)(?<=<!-- {benchmark} -->\n).*?(?=<!-- end -->)"
-        page = re.sub(marks, f"\n{table(_of(benchmark))}\n", page)
+    page, found = PAGE.read_text(encoding="utf-8"), recorded()
+    fidelity = {key: found.pop(key) for key in list(found) if key.benchmark == "fidelity"}
+    for name, table in (("fidelity", _fidelity_table(fidelity)), ("retrieval", _retrieval_table(found))):
+        page = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", f"\n{table}\n", page)
     PAGE.write_text(page, encoding="utf-8")
-    _draw(_of("fidelity"), PAGE.with_suffix(".svg"))
-
-
-def _of(benchmark: str) -> Figures:
-    return {key: figures for key, figures in recorded().items() if key.benchmark == benchmark}
+    _draw(fidelity, PAGE.with_suffix(".svg"))
 
 
 def _models(found: Figures) -> list[str]:
@@ -75,16 +71,21 @@ def _fidelity_table(found: Figures) -> str:
             for entry in entries:
                 row += [_two_digits(mean(entry["kl"])), f"{mean(entry['top1']):.1%}"] if entry else ["", ""]
             rows.append(row)
-    measures = [f"{measure}, {model.rpartition('-')[2]}" for model in models for measure in ("KL", "top-1")]
+    measures = [f"{measure}, {_size(model)}" for model in models for measure in ("KL", "top-1")]
     return _table(["bits", "cache", "true bits", "of 16-bit", *measures], rows)
 
 
 def _retrieval_table(found: Figures) -> str:
-    rows = [
-        [f"{key.bits:g}" * (key.codec != "full"), _name(key.codec), key.model, f"{entry['found']} of {entry['asked']}"]
-        for key, entry in sorted(found.items(), key=lambda item: (item[0].model, -item[0].bits))
-    ]
-    return _table(["bits", "cache", "model", "facts found"], rows)
+    columns, rows = sorted({(key.model, key.benchmark) for key in found}), []
+    for bits, codec in sorted({(key.bits, key.codec) for key in found}, reverse=True):
+        entries = [found.get(Key(benchmark, model, codec, bits)) for model, benchmark in columns]
+        scores = [f"{entry['found']} of {entry['asked']}" if entry else "" for entry in entries]
+        rows.append([_name(codec) + f", {bits:g} bits" * (codec != "full"), *scores])
+    return _table(["cache", *(f"{benchmark}, {_size(model)}" for model, benchmark in columns)], rows)
+
+
+def _size(model: str) -> str:
+    return model.rpartition("-")[2]
 
 
 def _name(codec: str) -> str:

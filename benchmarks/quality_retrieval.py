@@ -8,7 +8,8 @@ import argparse
 import json
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
@@ -23,37 +24,55 @@ from pipeline.kv.layout import CHUNK, RING
 from pipeline.models.checkpoint import Checkpoint
 
 MODEL = MODELS[0]
-SETTINGS = (("full", 16), ("turboquant", 4), ("turboquant", 3.5), ("turboquant", 3), ("turboquant", 2))
+BITS = (4, 3.5, 3, 2)
 FILLERS = ("specialnames", "compound")
 """Pages of Python's manual. Each makes one document."""
 PLACES = (
     *("lighthouse", "bakery", "greenhouse", "library", "stable", "windmill"),
     *("harbour", "museum", "orchard", "chapel", "theatre", "hospital"),
 )
+FACTS = {
+    "distinct": (
+        "The secret code of the lighthouse is",
+        "Marta's lottery ticket has the number",
+        "The population of Vellmouth is",
+        "Captain Orr paid for his boat, in crowns,",
+        "The parcel from Lisbon weighs, in grams,",
+        "To reach the night nurse, dial",
+        "The oldest oak in the park carries the tag",
+        "Last winter the bakery's count of loaves came to",
+        "The postcode of the observatory is",
+        "Uncle Pavel's bicycle has the serial number",
+        "Attendance at the cup final was",
+        "The red locomotive's mileage stands at",
+    ),
+    "look-alike": tuple(f"The secret code of the {place} is" for place in PLACES),
+}
+"""Each is completed by five random digits. Small models confuse the look-alike ones, whatever their cache."""
 FILLER_TOKENS, LAST_FACT = 4400, 3700
 
 
-def questions(model: str) -> Iterator[dict[str, str]]:
+def questions(model: str, facts: Sequence[str]) -> Iterator[dict[str, str]]:
     """Rows whose `prompt` ends in the start of a fact, and whose `code` completes it."""
     tokenizer, draws = Checkpoint.open(hub_id(model)).tokenizer, random.Random(0)
     for page in FILLERS:
         filler = tokenizer.decode(tokenizer.encode(topics[page][:24_000])[:FILLER_TOKENS])
-        codes = {place: str(draws.randrange(10_000, 100_000)) for place in draws.sample(PLACES, len(PLACES))}
+        codes = {fact: str(draws.randrange(10_000, 100_000)) for fact in draws.sample(facts, len(facts))}
         paragraphs = filler.split("\n\n")
         reach = tokenizer.decode(tokenizer.encode(filler)[:LAST_FACT]).count("\n\n")
-        for index, (place, code) in enumerate(codes.items(), 1):
-            paragraphs[reach * index // len(codes) - 1] += f"\n\nThe secret code of the {place} is {code}."
+        for index, (fact, code) in enumerate(codes.items(), 1):
+            paragraphs[reach * index // len(codes) - 1] += f"\n\n{fact} {code}."
         document = "\n\n".join(paragraphs)
         facts_end = max(document.index(code) + len(code) for code in codes.values())
         assert len(tokenizer.encode(document[:facts_end])) + RING < 2 * CHUNK < len(tokenizer.encode(document))
-        for place, code in codes.items():
-            yield {"prompt": f"{document}\n\nAs stated above:\n\nThe secret code of the {place} is", "code": code}
+        for fact, code in codes.items():
+            yield {"prompt": f"{document}\n\nAs stated above:\n\n{fact}", "code": code}
 
 
-def measure(model: str, codec: str, bits: float) -> dict[str, Any]:
+def measure(model: str, facts: str, codec: str, bits: float) -> dict[str, Any]:
     with TemporaryDirectory() as folder:
         rows, output = Path(folder) / "rows.jsonl", Path(folder) / "run"
-        rows.write_text("".join(json.dumps(row) + "\n" for row in questions(model)), encoding="utf-8")
+        rows.write_text("".join(json.dumps(row) + "\n" for row in questions(model, FACTS[facts])), encoding="utf-8")
         cache = [f"cache={codec}", *[f"cache.bits={bits}"] * (codec != "full")]
         job = [f"input={rows}", f"output={output}", f"model.path={hub_id(model)}", "prompt.chat=false"]
         summary = pipeline.run([*job, *cache, "sampling.max_tokens=8"])
@@ -68,22 +87,22 @@ def measure(model: str, codec: str, bits: float) -> dict[str, Any]:
 
 
 def run() -> Iterator[Result]:
-    ours, full = measure(MODEL, "turboquant", 3.5), measure(MODEL, "full", 16)
-    asked = f"questions for each fact found, {MODEL}, 3.5 bits"
-    yield Result(
-        f"Retrieval, {asked}", "questions", *(it["asked"] / it["found"] for it in (ours, full)), "our cache=full"
-    )
+    for facts in FACTS:
+        ours, full = (measure(MODEL, facts, *cache) for cache in (("turboquant", 3.5), ("full", 16)))
+        what = f"Questions for each of the {facts} facts found, {MODEL}, 3.5 bits"
+        yield Result(what, "questions", ours["asked"] / ours["found"], full["asked"] / full["found"], "our cache=full")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default=MODEL)
-    parser.add_argument("--again", action="store_true", help="measure the settings even if they are on record")
+    parser.add_argument("--bits", nargs="+", type=float, default=BITS, help="of turboquant, to set beside cache=full")
+    parser.add_argument("--again", action="store_true", help="measure these settings even if they are on record")
     options = parser.parse_args()
-    for codec, bits in SETTINGS:
-        key = Key("retrieval", options.model, codec, bits)
+    for cache, facts in product([("full", 16), *(("turboquant", bits) for bits in options.bits)], FACTS):
+        key = Key(f"{facts} facts", options.model, *cache)
         if options.again or key not in quality_report.recorded():
-            quality_report.record(key, measure(options.model, codec, bits))
+            quality_report.record(key, measure(options.model, facts, *cache))
     quality_report.write_docs()
 
 
