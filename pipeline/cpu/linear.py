@@ -10,8 +10,8 @@ import mlx.core as mx
 import numpy as np
 
 from pipeline.cpu.kernel import Floats1, Floats2, Kernel, Words3
-from pipeline.cpu.product import PANEL, multiply, multiply_bfloat16
-from pipeline.cpu.simd import LANES, as_floats, at, exp, load, load_some, scratch, store_some
+from pipeline.cpu.product import PANEL, TILE_ROWS, multiply, multiply_bfloat16
+from pipeline.cpu.simd import LANES, as_floats, at, exp, load, load_some, prefetch, scratch, store_some
 
 # A task's rows of input and its panel of weights stay in a core's own cache.
 _TASK_ROWS = 48
@@ -86,11 +86,17 @@ def _linear(task: int, x: Floats2, panels: Words3, bias: Floats1, finish: int, o
     rows, inputs, stride = min(_TASK_ROWS, x.shape[0] - first), x.shape[1], x.strides[0] // 4
     sums = scratch(_TASK_ROWS * PANEL)
     for start in range(0, inputs, _TASK_DEPTH):
-        a, b, depth = at(x, (first, start)), at(panels, (panel, start)), min(_TASK_DEPTH, inputs - start)
-        if panels.shape[2] == PANEL:
-            multiply(sums, PANEL, a, stride, 1, as_floats(b), PANEL, rows, depth, start > 0)
-        else:
-            multiply_bfloat16(sums, PANEL, a, stride, 1, b, PANEL // 2, rows, depth, start > 0)
+        b, depth = at(panels, (panel, start)), min(_TASK_DEPTH, inputs - start)
+        for tile in range(0, rows, TILE_ROWS):
+            a, c, count = at(x, (first + tile, start)), sums + tile * PANEL, min(TILE_ROWS, rows - tile)
+            # The output's lines are far apart, and can arrive while the product is being made.
+            for row in range(first + tile, first + tile + count):
+                for lane in range(0, PANEL + 1, _CACHE_LINE // 4):
+                    prefetch(at(out, (row, panel * PANEL + lane)))
+            if panels.shape[2] == PANEL:
+                multiply(c, PANEL, a, stride, 1, as_floats(b), PANEL, count, depth, start > 0)
+            else:
+                multiply_bfloat16(c, PANEL, a, stride, 1, b, PANEL // 2, count, depth, start > 0)
 
     for row in range(rows):
         for lane in range(0, PANEL, LANES):

@@ -14,6 +14,7 @@ from pipeline.cpu.simd import (
     call,
     floats,
     instruction,
+    prefetch,
     read,
     repeat,
     vector,
@@ -21,8 +22,8 @@ from pipeline.cpu.simd import (
 )
 
 PANEL = 64 if LANES == 16 else 16
-"""Columns made at once. With `_ROWS` rows, the sums fill three quarters of the vector registers on x86."""
-_ROWS = 6
+"""Columns made at once. With `TILE_ROWS` rows, the sums fill three quarters of the vector registers on x86."""
+TILE_ROWS = 6
 _HALF = PANEL // 2
 _FLOATS, _WORDS = ir.VectorType(F32, _HALF), ir.VectorType(I32, _HALF)
 _int = types.int64
@@ -76,10 +77,10 @@ def _emit_call(builder: ir.IRBuilder, name: str, values: tuple[ir.Value, ...]) -
 
 def _emit_rows(builder: ir.IRBuilder, *values: ir.Value) -> None:
     c, c_stride, a, a_stride, a_step, b, b_stride, rows, depth, add = values
-    with cgutils.for_range_slice(builder, I64(0), rows, I64(_ROWS)) as (first, _):
+    with cgutils.for_range_slice(builder, I64(0), rows, I64(TILE_ROWS)) as (first, _):
         left = builder.sub(rows, first)
-        for count in range(1, _ROWS + 1):
-            with builder.if_then(builder.icmp_signed(">=" if count == _ROWS else "==", left, I64(count))):
+        for count in range(1, TILE_ROWS + 1):
+            with builder.if_then(builder.icmp_signed(">=" if count == TILE_ROWS else "==", left, I64(count))):
                 indices = [builder.add(first, I64(row)) for row in range(count)]
                 c_rows = [builder.gep(c, [builder.mul(index, c_stride)]) for index in indices]
                 a_rows = [builder.gep(a, [builder.mul(index, a_stride)]) for index in indices]
@@ -119,8 +120,7 @@ def _emit_columns(builder: ir.IRBuilder, row: ir.Value) -> list[ir.Value]:
         return [read(builder, builder.gep(row, [I64(half * _HALF)]), _FLOATS) for half in range(2)]
     # Weights come from main memory, and the CPU's own prefetcher stops at the end of every page.
     for line in range(0, _HALF, 16):
-        ahead = builder.bitcast(builder.gep(row, [I64(1024 + line)]), cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
+        prefetch(builder, builder.gep(row, [I64(1024 + line)]))
     words = read(builder, row, _WORDS)
     halves = builder.shl(words, _WORDS([16] * _HALF)), builder.and_(words, _WORDS([-(1 << 16)] * _HALF))
     return [builder.bitcast(half, _FLOATS) for half in halves]

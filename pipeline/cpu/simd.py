@@ -137,6 +137,13 @@ def load(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return read(builder, address, FLOATS)
 
 
+@instruction(types.void, floats)
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Start to bring a line into the cache. Any address will do, even one past the end."""
+    line = builder.bitcast(address, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+
+
 @instruction(types.void, floats, vector)
 def store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
     write(builder, address, value)

@@ -11,12 +11,28 @@ from pipeline.cpu.attention import HIDDEN
 from pipeline.cpu.bits import FLOAT16, FLOAT32, narrow, widen
 from pipeline.cpu.kernel import Floats1, Floats2, Floats3, Floats4, Floats5, Ints2, Kernel
 from pipeline.cpu.product import PANEL, dots, multiply
-from pipeline.cpu.simd import LANES, Pointer, at, exp, keep, largest, load, routine, scratch, splat, store, total, zeros
+from pipeline.cpu.simd import (
+    LANES,
+    Pointer,
+    at,
+    exp,
+    keep,
+    largest,
+    load,
+    prefetch,
+    routine,
+    scratch,
+    splat,
+    store,
+    total,
+    zeros,
+)
 from pipeline.kv.backends.numba_codec import KEYS, VALUES, pack, rotate, unpack
 from pipeline.kv.layout import ANCHORS, PAGE, RING, coded_pages
 from pipeline.kv.store import LENGTH, SLOT, TABLE
 
 register_jitable(coded_pages)
+_LINE_WORDS = 16
 
 
 @routine
@@ -152,6 +168,8 @@ def decode(
     position = lane[LENGTH]
     held_keys, held_values = at(exact, (lane[SLOT], head, KEYS)), at(exact, (lane[SLOT], head, VALUES))
     row_words = exact.shape[4]
+    for word in range(0, 2 * exact.shape[3] * row_words, _LINE_WORDS):
+        prefetch(held_keys + word)
     newest = position if position < ANCHORS else ANCHORS + (position - ANCHORS) % RING
     narrow(held_keys + newest * row_words, at(keys, (row, head)), dim, kind)
     narrow(held_values + newest * row_words, at(values, (row, head)), dim, kind)
@@ -182,6 +200,10 @@ def decode(
         if page < coded:
             key_words = at(pages, (lane[TABLE + page % circle], head))
             value_words = key_words + split
+            # Pages are scattered, so the CPU cannot guess the next.
+            following = at(pages, (lane[TABLE + min(page + 1, coded - 1) % circle], head))
+            for word in range(0, pages.shape[2], _LINE_WORDS):
+                prefetch(following + word)
         else:
             offset = (ANCHORS + page % 2 * PAGE if origin > 0 else 0) * row_words
             key_words, value_words = held_keys + offset, held_values + offset
