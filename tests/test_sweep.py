@@ -15,10 +15,12 @@ from shell_support import ROOT, Bench, batch_line, read_jsonl
 
 from pipeline import JobError
 from pipeline.cli import main
+from pipeline.compose import compose_config
 from pipeline.sweep.charts import BOTTOM, LEFT, RIGHT, TOP, charts
 from pipeline.sweep.entries import plan_entries
 from pipeline.sweep.figures import best_trade_offs
 from pipeline.sweep.run import run_sweep
+from pipeline.sweep.warm import Loaded, WarmJob
 
 
 @pytest.fixture
@@ -113,6 +115,27 @@ def test_a_real_sweep_loads_each_model_once_and_keeps_its_jobs_figures_apart(tmp
     assert float(line["tokens_per_second"]) == pytest.approx(18 / working)
     assert Page(out).tags.count("svg") == 3
     assert f"{after['audit']['kl']:.2g}" in capsys.readouterr().out
+
+
+def test_a_rehearsal_reaches_coded_pages_before_the_jobs_clock_starts(tmp_path, monkeypatch):
+    from engine_support import save_model
+
+    from pipeline.engine.engine import Engine
+    from pipeline.kv.layout import coded_pages
+
+    answered, step = [], Engine.step
+
+    def noting(engine):
+        rows = step(engine)
+        answered.extend(len(row.prompt.tokens) + len(row.answers[0].tokens) - 1 for row in rows)
+        return rows
+
+    monkeypatch.setattr(Engine, "step", noting)
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "Hi"}\n')
+    options = [f"model.path={save_model(tmp_path)}", f"input={tmp_path / 'rows.jsonl'}", "prompt.chat=false"]
+    job = WarmJob(compose_config([*options, "cache=turboquant"]), Loaded())
+    assert not job.engine.busy and coded_pages(max(answered)) == 1
+    assert job.stats.seconds.prefill == job.stats.seconds.decode == job.stats.tokens.completion == 0
 
 
 class Trouble:
