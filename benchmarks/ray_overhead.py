@@ -1,29 +1,46 @@
-"""What a row costs the driver of a Ray job, which reads and writes every row and so bounds the number of workers.
+"""What a Ray job costs its driver, which reads and writes every row and so bounds the number of workers.
 
     python -m benchmarks.ray_overhead
 
-Two workers tokenize rows and give each a stand-in answer. The figure is the CPU time of the driver's process, all
-threads, between two job sizes, so start-up drops out. The peer is the same stand-in job with `executor=local`.
+A worker tokenizes rows and gives each a stand-in answer. The figures are the CPU time of the driver's process, all
+threads, from its first written row to its last. A quick job gives the cost of a row, and a slow one the cost of
+keeping in touch with a worker. The peer is the quick job with `executor=local`.
 """
 
 import json
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.result import Result
+from pipeline.job import Job
 from pipeline.records import Answer, Row
+from pipeline.stages.write import Write
 
-FEW, MANY = 2_000, 42_000
+ROWS, SLOW_ROWS, SLOW_SECONDS = 30_000, 20, 1.0
 WORDS_IN, TOKENS_OUT = 200, 150
-_DRIVER = "import pipeline, sys, time; pipeline.run(sys.argv[1:]); print(time.process_time())"
 
 
 class StandIn:
+    def __init__(self, pause: float = 0.0) -> None:
+        self._pause = pause
+
     def each_row(self, row: Row) -> None:
+        if self._pause:
+            time.sleep(self._pause)
         row.answers = [Answer(f"{row.id}:" + " the" * TOKENS_OUT, "stop", list(range(1000, 1000 + TOKENS_OUT)))]
+
+
+class MeteredWrite(Write):
+    def __call__(self, rows: Iterator[Row], job: Job) -> Iterator[Row]:
+        started = last = time.process_time()
+        for row in super().__call__(rows, job):
+            last = time.process_time()
+            yield row
+        print("CPU seconds:", last - started)
 
 
 def cpu_seconds(count: int, *options: str) -> float:
@@ -31,23 +48,26 @@ def cpu_seconds(count: int, *options: str) -> float:
         folder = Path(name)
         rows = ({"id": number, "prompt": f"{number}:" + " river" * WORDS_IN} for number in range(count))
         (folder / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        job = [f"input={folder / 'in.jsonl'}", f"output={folder / 'out'}", "model=smollm2_135m", *options]
-        job += ["~stages.prefill", "stages.decode._target_=benchmarks.ray_overhead.StandIn"]
-        done = subprocess.run([sys.executable, "-c", _DRIVER, *job], check=True, stdout=subprocess.PIPE, text=True)
-        if json.loads((folder / "out/summary.json").read_text())["rows"]["ok"] != count:
-            raise RuntimeError("the job did not answer every row")
-        return float(done.stdout.split()[-1])
-
-
-def microseconds_a_row(*options: str) -> float:
-    return (cpu_seconds(MANY, *options) - cpu_seconds(FEW, *options)) / (MANY - FEW) * 1e6
+        job = [f"input={folder / 'in.jsonl'}", f"output={folder / 'out'}", "model=smollm2_135m", "~stages.prefill"]
+        job += ["stages.decode._target_=benchmarks.ray_overhead.StandIn"]
+        job += ["stages.write._target_=benchmarks.ray_overhead.MeteredWrite"]
+        printed = subprocess.check_output([sys.executable, "-m", "pipeline", *job, *options], text=True)
+        return float(printed.partition("CPU seconds:")[2].split()[0])
 
 
 def run() -> Iterator[Result]:
-    driver, local = microseconds_a_row("executor=ray", "executor.workers=2"), microseconds_a_row()
+    driver, local = (cpu_seconds(ROWS, f"executor={name}") / ROWS * 1e6 for name in ("ray", "local"))
     yield Result("Ray driver, CPU time for a row", "µs", driver, local, "executor=local, tokenizer included")
 
 
+def main() -> None:
+    (result,) = run()
+    slow = cpu_seconds(SLOW_ROWS, "executor=ray", f"+stages.decode.pause={SLOW_SECONDS}")
+    contact = slow / ((SLOW_ROWS - 1) * SLOW_SECONDS)
+    print(result, f"Keeping in touch with a worker: {contact * 1e3:.1f} ms a second", sep="\n")
+    for speed in (1, 10, 100, 1000):
+        print(f"{speed} rows/s a worker: {1 / (contact + speed * result.ours / 1e6):.0f} workers fill a core")
+
+
 if __name__ == "__main__":
-    for result in run():
-        print(result, f"One driver passes {1e6 / result.ours:,.0f} rows a second.", sep="\n")
+    main()

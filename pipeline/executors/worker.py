@@ -19,7 +19,7 @@ from pipeline.errors import JobError, one_line
 from pipeline.records import Row
 from pipeline.stats import Stats
 
-REPORT_SECONDS = 0.2
+REPORT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
