@@ -51,7 +51,7 @@ def write_docs() -> None:
     page, found = PAGE.read_text(encoding="utf-8"), recorded()
     fidelity = {key: found.pop(key) for key in list(found) if key.benchmark == "fidelity"}
     for name, table in (("fidelity", _fidelity_table(fidelity)), ("retrieval", _retrieval_table(found))):
-        page = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", f"\n{table}\n", page)
+        page = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", f"\n{table}\n", page, count=1)
     PAGE.write_text(page, encoding="utf-8")
     _draw(fidelity, PAGE.with_suffix(".svg"))
 
