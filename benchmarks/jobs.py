@@ -11,7 +11,7 @@ from benchmarks.workloads import Workload, command_seconds, engine_cost, mlx_lm_
 SHORT = workload(512, (64, 512), (32, 256))
 PREFIX = workload(256, (16, 128), (32, 128), prefixes=4, prefix=2048)
 _OPTIONS = ("cache=turboquant", "cache.bits=3")
-_WARM_UP = workload(32, (64, 512), (8, 16))
+_WARM_UP = workload(8, (64, 128), (4, 8))
 
 
 def against_mlx_lm(name: str, work: Workload, batch: int, prefill_batch: int) -> Result:
@@ -28,8 +28,8 @@ def warm_up() -> None:
 
 def main_jobs() -> Iterator[Result]:
     warm_up()
-    yield against_mlx_lm("Short job", SHORT, 512, 64)
-    yield against_mlx_lm("Prefix job", PREFIX, 256, 16)
+    yield against_mlx_lm("Short job", SHORT, 512, 512)
+    yield against_mlx_lm("Prefix job", PREFIX, 256, 128)
 
 
 def other_jobs() -> Iterator[Result]:
@@ -38,7 +38,7 @@ def other_jobs() -> Iterator[Result]:
 
 
 def sampling() -> Iterator[Result]:
-    model, work = random_model("1B"), workload(64, (64, 64), (512, 512))
+    engine, work = random_model("1B").engine(THREE_BITS), workload(64, (64, 64), (256, 256))
     # Random weights would never close a string or end a list. This keeps every row moving through the grammar.
     text = {"type": "string", "maxLength": 60}
     item = SCHEMA | {"properties": SCHEMA["properties"] | {"name": text, "text": text}}
@@ -48,8 +48,9 @@ def sampling() -> Iterator[Result]:
     }
 
     def seconds(options: dict[str, object]) -> float:
-        return min(engine_cost(replace(work, sampling=options), model, THREE_BITS)[0] for _ in range(2))
+        """The first run also pays for what a job sets up once."""
+        return min(engine_cost(replace(work, sampling=options), engine)[0] for _ in range(3))
 
     greedy = seconds({})
     for name, options in kinds.items():
-        yield Result(f"{name}, 64 rows of 512 out", "s", seconds(options), greedy, "our greedy")
+        yield Result(f"{name}, 64 rows of 256 out", "s", seconds(options), greedy, "our greedy")

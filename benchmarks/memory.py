@@ -16,8 +16,8 @@ def long_prompt() -> Iterator[Result]:
     release()
     weights = mx.get_active_memory()
     # Whoever went first would pay for planning cuDNN's shapes.
-    engine_cost(work, model, FULL)
-    (ours, ours_peak), (full, _) = (engine_cost(work, model, cache) for cache in (THREE_BITS, FULL))
+    engine_cost(work, model.engine(FULL))
+    (ours, ours_peak), (full, _) = (engine_cost(work, model.engine(cache)) for cache in (THREE_BITS, FULL))
     peak = mlx_lm_cost(work, model)[1]
     yield Result(
         "Peak above the weights, 8B, a 32,768-token prompt",
@@ -32,7 +32,7 @@ def long_prompt() -> Iterator[Result]:
 def ceiling() -> Iterator[Result]:
     model, work = random_model("8B"), workload(128, (2048, 2048), (1024, 1024))
     (ours, ours_peak), (full, full_peak) = (
-        engine_cost(work, model, cache, memory_gb=CEILING_GB) for cache in (THREE_BITS, FULL)
+        engine_cost(work, model.engine(cache, memory_gb=CEILING_GB)) for cache in (THREE_BITS, FULL)
     )
     what = f"8B, 128 rows of 2,048 in and 1,024 out, memory_gb={CEILING_GB}"
     yield Result(what, "s", ours, full, "our cache=full")

@@ -64,10 +64,9 @@ class RandomModel:
     checkpoint: Checkpoint
     """Its config and a tokenizer. `saved` adds the weights."""
 
-    def engine(self, cache: CacheConfig, **options: Any) -> tuple[Engine, Stats]:
+    def engine(self, cache: CacheConfig, **options: Any) -> Engine:
         release()
-        stats = Stats()
-        return build_engine(Model(self.module), self.checkpoint, Config(cache=cache, **options), stats), stats
+        return build_engine(Model(self.module), self.checkpoint, Config(cache=cache, **options), Stats())
 
     def saved(self) -> Path:
         weights = self.checkpoint.folder / "model.safetensors"

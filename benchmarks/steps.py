@@ -35,7 +35,7 @@ def step_ms(logits_of: Callable[[mx.array], mx.array], rows: int, steps: int = S
 
 
 def ours_ms(model: RandomModel, cache: CacheConfig, rows: int, length: int) -> float:
-    runner = model.engine(cache)[0].runner
+    runner = model.engine(cache).runner
     runner.resize(Size(rows, rows * coded_pages(length)))
     lanes = scattered_lanes(rows, length - ROOM, ROOM)
     for store in runner.stores:

@@ -1,7 +1,6 @@
 """Rows of random words with set lengths, and the ways to run them: our command, our engine alone, and mlx-lm."""
 
 import json
-import subprocess
 import sys
 import time
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,8 @@ from mlx_lm.generate import BatchGenerator
 
 from benchmarks.shapes import RandomModel, release, scratch
 from benchmarks.synthetic_tokenizer import CHAT_TOKENS, word_count
-from pipeline.config import CacheConfig
+from pipeline import cli
+from pipeline.engine.engine import Engine
 from pipeline.engine.sequence import Task
 from pipeline.records import Prompt, Request, Row
 from pipeline.sampling.options import Sampling
@@ -41,12 +41,13 @@ def workload(
 
 
 def run_command(rows: list[dict[str, Any]], model: Path, *options: str) -> dict[str, Any]:
-    """Run the command in a process of its own, and return its summary."""
+    """Run the command in this process, as the peers run, and return its summary."""
     release()
     folder = Path(mkdtemp(dir=scratch().name))
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     paths = [f"input={folder / 'rows.jsonl'}", f"output={folder / 'run'}", f"model.path={model}"]
-    subprocess.run([sys.executable, "-m", "pipeline", *paths, "sampling.ignore_eos=true", *options], check=True)
+    if code := cli.main([*paths, "sampling.ignore_eos=true", *options]):
+        raise RuntimeError(f"the command ended with code {code}")
     return json.loads((folder / "run" / "summary.json").read_text())
 
 
@@ -64,9 +65,8 @@ def command_seconds(work: Workload, model: RandomModel, *options: str) -> float:
     return seconds["total"] - seconds["load"]
 
 
-def engine_cost(work: Workload, model: RandomModel, cache: CacheConfig, **options: Any) -> tuple[float, int]:
+def engine_cost(work: Workload, engine: Engine) -> tuple[float, int]:
     """Seconds, and peak bytes, from token ids to answers."""
-    engine, stats = model.engine(cache, **options)
     tasks: list[Task] = []
     sampling = Sampling(ignore_eos=True).updated(work.sampling)
     for prompt, limit in zip(work.prompts, work.max_tokens, strict=True):
@@ -80,7 +80,7 @@ def engine_cost(work: Workload, model: RandomModel, cache: CacheConfig, **option
     seconds = time.perf_counter() - started
     if any(task.row.error or not task.row.answers for task in tasks):
         raise RuntimeError("the engine left a row unanswered")
-    return seconds, stats.memory.peak_bytes
+    return seconds, mx.get_peak_memory()
 
 
 def mlx_lm_cost(work: Workload, model: RandomModel, **settings: int) -> tuple[float, int]:

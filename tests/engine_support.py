@@ -1,6 +1,7 @@
 """Tiny models with random weights, saved as checkpoints, and the library's own single-row answers from them."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import mlx.core as mx
@@ -103,7 +104,8 @@ def logprob_gap(model_folder, rows, make_cache=None):
 
 def stepwise(model, cache, tokens, prefilled, chunk=2048):
     """The logits of each token after the first `prefilled`, fed one at a time."""
-    for start in range(0, prefilled, chunk):
-        model(tokens[:, start : min(start + chunk, prefilled)], cache=cache)
+    # No chunk starts in the last quarter of a chunk's length.
+    for start, end in pairwise([0, *range(chunk, prefilled - chunk // 4 + 1, chunk), prefilled] if prefilled else []):
+        model(tokens[:, start:end], cache=cache)
     steps = [model(tokens[:, at : at + 1], cache=cache)[0, 0] for at in range(prefilled, tokens.shape[1])]
     return mx.stack(steps)

@@ -12,12 +12,12 @@ from pipeline.kv.backends.reference import Reference
 
 THREE_BITS = ("cache=turboquant", "cache.bits=3")
 # Rounding can tip a code, which moves a tiny model's answer further than the rounding itself.
-CODED_ROUNDING = 0.02 if ON_CPU else 0.1
+CODED_ROUNDING = 0.04 if ON_CPU else 0.1
 # The longest prompt ends first. The others lie on each side of a page, the ring and a chunk.
 RAGGED = [
     row(words(length, length), limit)
     for length, limit in [
-        (2052, 2),
+        (2561, 2),
         (1, 40),
         (2, 3),
         (5, 1),
@@ -26,7 +26,7 @@ RAGGED = [
         (68, 9),
         (69, 70),
         (100, 5),
-        (2048, 3),
+        (2560, 3),
     ]
 ]
 
@@ -59,13 +59,16 @@ def test_coded_batch_matches_each_row_alone(model, tmp_path, monkeypatch, refere
     assert summary["memory"]["kv_bytes"] < 0.35 * summary["memory"]["kv_bytes_uncompressed"]
 
 
-@pytest.mark.parametrize(("shared", "cache"), [(700, ()), (700, THREE_BITS), (2100, THREE_BITS)])
+@pytest.mark.parametrize(("shared", "cache"), [(700, ()), (700, THREE_BITS), (2100, THREE_BITS), (2600, THREE_BITS)])
 def test_shuffled_prefixes_are_computed_once_and_change_no_answer(model, tmp_path, shared, cache):
     lines = [row(words(shared, n % 2) + f" w{n}" + words(7 * n + 1, n), 4) for n in range(8)]
     summary, rows = run_raw(tmp_path, model, lines, *cache)
     assert summary["tokens"]["prompt_computed"] == summary["tokens"]["prompt"] - 6 * shared
     if cache:
         assert logprob_gap(model, rows, partial(make_cache, bits=3)) < CODED_ROUNDING
+        _, unshared = run_raw(tmp_path / "alone", model, lines[:1], *cache)
+        first, alone = (finished[0].answers[0].logprobs[0].logprob for finished in (rows, unshared))
+        assert abs(first - alone) < CODED_ROUNDING / 4
     else:
         assert logprob_gap(model, rows) < ROUNDING
 

@@ -40,7 +40,7 @@ LINES = [
     row(words(1, 1), 8),
     row(words(2, 2), 3),
     row(words(67, 3), 6),
-    row(words(129, 4), 4),
+    row(words(161, 4), 4),
     row(words(160, 5), 38),
     *(row(words(170, 6) + words(3 + 50 * n, n), 3 + n) for n in range(3)),
     *(row(words(45, 7) + words(2 + 9 * n, n), 4) for n in range(2)),
@@ -50,7 +50,7 @@ LINES = [
 
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
-    for module in ("engine.prefixes", "engine.scheduler", "kv.chunk", "models.model"):
+    for module in ("engine.prefixes", "engine.sequence", "models.model"):
         monkeypatch.setattr(f"pipeline.{module}.CHUNK", SHORT_CHUNK)
 
 

@@ -47,7 +47,10 @@ def test_every_sequence_runs_once_on_pages_that_hold_its_own_prompt(windows, slo
             assert budget.fits(scheduler.ledger.size, 0) and len(scheduler.running) <= slots
             for segment in batch.segments:
                 assert segment.start == batch.parent.end
-                assert segment.start // CHUNK == max(segment.start, segment.end - 1) // CHUNK
+                for leaf in segment.walk():
+                    starts = range(CHUNK, leaf.task.last_chunk + 1, CHUNK)
+                    assert not any(segment.start < start < segment.end for start in starts)
+                    assert segment.next_chunk == max([0, *(start for start in starts if start <= segment.end)])
                 for page in range(coded_pages(segment.start), coded_pages(segment.end)):
                     contents[segment.pages[page]] = text(segment.task, page)
             for sequence in batch.sequences:
@@ -85,3 +88,9 @@ def test_a_prefix_is_shared_past_an_image_only_if_the_image_is_the_same():
         (20, 3),
         (114, 2),
     ]
+
+
+def test_short_rows_after_a_prefix_near_a_chunks_end_are_prefilled_together():
+    rows = [s for n in range(20) for s in sequences_of([1] * (CHUNK - 2) + [n + 2] * (20 + n))]
+    (stem,) = build_tree(rows, None, 32, 4).children
+    assert [len(leaf.sequences) for leaf in stem.children] == [1] * 20

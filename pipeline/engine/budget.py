@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pipeline.engine.ledger import Size
 from pipeline.kv.layout import CHUNK
 
+_MOST_REUSED = 8 << 30
 _HEADROOM = 1.25
 """A pool that has to grow a second time grows by at least this, since each new size compiles the step again."""
 _MOST_STATES = 4
@@ -50,7 +51,7 @@ class Budget:
 
     def work_bytes(self, longest_prompt: int) -> int:
         # A chunk runs on to the end of an image that must stay whole.
-        tokens = max(self.batch_tokens, min(longest_prompt, CHUNK * 3 // 2 if self.whole_images else CHUNK))
+        tokens = max(self.batch_tokens, min(longest_prompt, CHUNK * (6 if self.whole_images else 5) // 4))
         return tokens * self.costs.token + longest_prompt * self.costs.context + _MOST_STATES * self.costs.stem
 
     def alone_bytes(self, prompt: int, pages: int) -> int:
@@ -58,6 +59,11 @@ class Budget:
 
     def fits(self, size: Size, longest_prompt: int) -> bool:
         return self.work_bytes(longest_prompt) + self.pool_bytes(size) <= self.spare_bytes
+
+    def reuse_bytes(self, size: Size) -> int:
+        """What MLX may keep of freed buffers beside this pool. By default it keeps them until the device is full."""
+        unused = self.spare_bytes - self.pool_bytes(size) - self.work_bytes(0)
+        return min(_MOST_REUSED, max(unused, self.work_bytes(0) // 2))
 
     def wanted(self, own_pages: list[int], shared_pages: int, largest: int, longest_prompt: int, used: Size) -> Size:
         """The pool for sequences that each need `own_pages`, beside `used`. It holds a table of `largest` pages."""

@@ -23,6 +23,10 @@ def lanes_under(window: int | None, lanes: mx.array) -> mx.array:
     return mx.concatenate([lanes[:, :TABLE], lanes[:, SLOT, None] * count + mx.arange(count)], axis=1)
 
 
+class AllStored(Exception):
+    """Ends a prefill pass. All that follows the last keys and values leads only to logits, which nobody reads."""
+
+
 @dataclass
 class Start:
     """What a stem keeps for its children."""
@@ -41,6 +45,7 @@ class Pass:
     """By window."""
     rows: mx.array | None
     recurrent: list[Any]
+    last: Store
     in_flight: list[mx.array] = field(default_factory=list)
 
     def schedule(self, arrays: list[mx.array]) -> None:
@@ -67,9 +72,11 @@ class PrefillCache(SeamCache):
         arrays = store_chunk(self._backend, self._store, self._past, own, lanes, run.rows) if writes else []
         for row, stem in enumerate(run.stems):
             past = self._past.extended(KV(*(x[row : row + 1, :, : stem.tokens] for x in own)))
-            stem.past.pasts.append(past.for_children(self._window))
+            stem.past.pasts.append(past.for_children(self._window, stem.next_chunk))
             arrays = [*arrays, *stem.past.pasts[-1].exact]
         run.schedule(arrays)
+        if self._store is run.last and not run.recurrent:
+            raise AllStored
         handle = chunk_handle(self._backend, self._store, self._past, own, lanes)
         return handle, handle
 

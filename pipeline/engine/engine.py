@@ -75,7 +75,9 @@ class Engine:
         if batch is None:
             return False
         with self._working("prefill"):
-            self.runner.resize(self._scheduler.ledger.size)
+            size = self._scheduler.ledger.size
+            mx.set_cache_limit(self._scheduler.budget.reuse_bytes(size))
+            self.runner.resize(size)
             self.runner.prefill(batch)
             self._stats.tokens.prompt_computed += sum(segment.tokens for segment in batch.segments)
             self._stats.tokens.prompt_computed += len(batch.sequences)

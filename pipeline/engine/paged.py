@@ -1,14 +1,14 @@
 """Runs a model on a ragged batch, over one pool of pages."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.caches import DecodeCache, Pass, PrefillCache, Start, lanes_under
+from pipeline.engine.caches import AllStored, DecodeCache, Pass, PrefillCache, Start, lanes_under
 from pipeline.engine.ledger import SCRATCH_SLOT, Size
 from pipeline.engine.prefixes import Segment
 from pipeline.engine.recurrent import LaneStates, State, load_state, state_of
@@ -79,11 +79,13 @@ class PagedRunner:
                 self._shifts[sequence.slot] = self._model.position_shift(sequence.task.prompt)
 
     def lanes_for(self, count: int) -> int:
-        """A compiled step is traced for each width, so widths are few: at most an eighth is padding past 256."""
+        """A compiled step is traced for each width, so widths are few. Up to 64, padding costs next to nothing."""
         if not self._compiles:
             return count
         whole = _power_of_two(count)
-        unit = max(min(whole, 32), whole // 8)
+        if whole <= 64:
+            return whole if whole.bit_length() % 2 else 2 * whole
+        unit = max(64, whole // 8)
         return -(-count // unit) * unit
 
     def step(self, tokens: mx.array, lanes: np.ndarray) -> mx.array:
@@ -114,11 +116,11 @@ class PagedRunner:
         stems = [segment for segment in segments if segment.children]
         for stem in stems:
             stem.past = Start([], [])
-        run = Pass(stems, lanes, mx.array(rows) if len(rows) > len(segments) else None, recurrent)
+        run = Pass(stems, lanes, mx.array(rows) if len(rows) > len(segments) else None, recurrent, self.stores[-1])
         layers = zip(self.stores, start.pasts, strict=True)
         attention = [PrefillCache(self.backends[store.format], store, past, run) for store, past in layers]
-        # The logits are never evaluated, so MLX skips all that follows the last layer's keys and values.
-        self._model.prefill(tokens, self._in_order(attention, recurrent), segments)
+        with suppress(AllStored):
+            self._model.prefill(tokens, self._in_order(attention, recurrent), segments)
         state = state_of(recurrent)
         for row, stem in enumerate(stems):
             stem.past.state = [array[mx.array([row])] for array in state]

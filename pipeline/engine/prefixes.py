@@ -42,6 +42,11 @@ class Segment:
         return self.end - self.start
 
     @property
+    def next_chunk(self) -> int:
+        """Where the chunk starts that its children begin in."""
+        return min(self.end // CHUNK * CHUNK, self.task.last_chunk) if self.task else 0
+
+    @property
     def new_pages(self) -> int:
         return coded_pages(self.end) - coded_pages(self.start)
 
@@ -100,6 +105,8 @@ def _key(task: Task, image_token: int | None) -> bytes:
     if task.prompt.media:
         # Where a model's image token is unknown, the images might act on any position.
         tokens[tokens == image_token if image_token in tokens else slice(1)] = -1 - task.prompt.media_digest
+    # Two prompts have no more in common once one starts a new chunk and the other does not.
+    tokens[CHUNK - 1 : task.last_chunk : CHUNK] ^= 1 << 40
     return tokens.tobytes()
 
 
@@ -119,7 +126,8 @@ def _cut(at: int, whole: np.ndarray | None, direction: int) -> int:
 
 def _extend(parent: Segment, end: int, task: Task, count: int, whole: np.ndarray | None) -> Segment:
     """Hang the tokens up to `end` under `parent`, and return the last of the segments that they take."""
-    boundaries = [_cut(at, whole, 1) for at in range(parent.end // CHUNK * CHUNK + CHUNK, end, CHUNK)]
+    starts = range(parent.end // CHUNK * CHUNK + CHUNK, min(end, task.last_chunk + 1), CHUNK)
+    boundaries = [_cut(at, whole, 1) for at in starts]
     for boundary in dict.fromkeys([*boundaries, end]):
         segment = Segment(parent.end, boundary, task, count=count)
         parent.children.append(segment)

@@ -6,7 +6,7 @@ from pipeline.engine.budget import Budget
 from pipeline.engine.ledger import Ledger, Size
 from pipeline.engine.prefixes import Segment, build_tree
 from pipeline.engine.sequence import Sequence
-from pipeline.kv.layout import CHUNK, coded_pages
+from pipeline.kv.layout import coded_pages
 
 _JOIN_SHARE = 16
 """A running batch takes in more rows once one slot in this many is free, so that prefill passes are well filled."""
@@ -133,7 +133,7 @@ class Scheduler:
         stems = [*self._stems, *segments, child]
         return (
             sum(coded_pages(stem.end) for stem in stems) + self._largest <= self.ledger.size.pages
-            and sum(stem.end % CHUNK for stem in stems) <= self.budget.batch_tokens
+            and sum(stem.end - stem.next_chunk for stem in stems) <= self.budget.batch_tokens
             and len(stems) <= self.budget.most_stems
         )
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.errors import RowError
-from pipeline.kv.layout import coded_pages
+from pipeline.kv.layout import CHUNK, coded_pages
 from pipeline.records import Answer, Prompt, Request, Row
 
 
@@ -26,6 +26,13 @@ class Task:
     def prefilled(self) -> int:
         """Prefill takes all of the prompt but its last token, which is decode's first input. So it needs no logits."""
         return len(self.prompt.tokens) - 1
+
+    @property
+    def last_chunk(self) -> int:
+        """Where its last chunk starts. That takes in a remainder of up to a quarter more, which would else cost a
+        forward pass for each row that has a long prefix in common with others.
+        """
+        return max(0, self.prefilled - CHUNK // 4) // CHUNK * CHUNK
 
     @property
     def pages(self) -> int:

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from pipeline.kv.backends.contract import KV, Backend, Scoring
 from pipeline.kv.backends.reference import join
-from pipeline.kv.layout import ANCHORS, CHUNK, coded_pages, first_visible_page, page_start
+from pipeline.kv.layout import ANCHORS, coded_pages, first_visible_page, page_start
 from pipeline.kv.seam import FOREIGN_MASK, Handle
 from pipeline.kv.store import Store
 
@@ -32,14 +32,14 @@ class Past:
         kept = (mx.concatenate([x[:, :, :ANCHORS], x[:, :, rest:]], axis=2) for x in self.exact)
         return Past(self.length, pages, KV(*kept))
 
-    def for_children(self, window: int | None) -> "Past":
+    def for_children(self, window: int | None, chunk_start: int) -> "Past":
         """What the rest of a prompt needs of this start. It sees its own chunk exactly, as if nothing were shared.
 
         A window's pages belong to a slot, so each sequence codes them for itself, from tokens that are kept exact.
         """
         if window:
             return self.with_pages(first_visible_page(self.length, window))
-        return self.with_pages(coded_pages(self.length // CHUNK * CHUNK))
+        return self.with_pages(coded_pages(chunk_start))
 
     def extended(self, own: KV) -> "Past":
         exact = own if self.exact is None else join(self.exact, own)

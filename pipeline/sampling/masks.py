@@ -1,6 +1,6 @@
 """Which tokens each sequence's JSON Schema allows next.
 
-A worker thread waits for a draw, advances the matchers and uploads their next masks, all while the main
+A worker thread waits for a draw, advances the matchers and finds their next masks, all while the main
 thread launches the next forward pass. MLX and llguidance both release the GIL for their part.
 """
 
@@ -10,26 +10,50 @@ from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
+from xxhash import xxh3_128_intdigest
 
 from pipeline.errors import RowError
 from pipeline.sampling.blocks import padded_size
 from pipeline.sampling.grammar import schema_grammar
+
+_MOST_MASKS = 1024
+
+
+class _Mask(NamedTuple):
+    digest: int
+    words: np.ndarray
+    """uint32, a bit a token."""
 
 
 @dataclass(slots=True)
 class _Constraint:
     schema: str
     matcher: LLMatcher
-    masks: mx.array
-    """(rows, words) uint32, a bit a token, shared by the sequences that advanced together."""
-    row: int
+    mask: _Mask
+
+
+class _MaskTable:
+    """The masks seen lately, on the device. A grammar has few, and sending each row's at each step would be slow."""
+
+    def __init__(self) -> None:
+        self._rows: dict[int, int] = {}
+        self._parts: list[mx.array] = []
+
+    def find(self, masks: list[_Mask]) -> tuple[mx.array, list[int]]:
+        """The table, and where in it each mask lies."""
+        if len(self._rows) > _MOST_MASKS:
+            self._rows, self._parts = {}, []
+        if new := {mask.digest: mask.words for mask in masks if mask.digest not in self._rows}:
+            self._rows |= {digest: len(self._rows) + row for row, digest in enumerate(new)}
+            self._parts = [mx.concatenate([*self._parts, mx.array(np.stack(list(new.values())))])]
+        return self._parts[0], [self._rows[mask.digest] for mask in masks]
 
 
 class SchemaMasks:
@@ -38,6 +62,7 @@ class SchemaMasks:
         self._end_tokens = sorted(end_tokens)
         self._size = padded_size(max(vocab_size, len(tokenizer)))
         self._constraints: dict[int, _Constraint] = {}
+        self._table = _MaskTable()
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="schema-masks")
         self._start = lru_cache(maxsize=64)(self._compile)
 
@@ -56,7 +81,7 @@ class SchemaMasks:
         except ValueError as error:
             raise RowError("schema_failed", str(error)) from error
         _raise_if_failed(start.matcher)
-        self._constraints[slot] = _Constraint(schema, start.matcher.deep_copy(), start.masks, start.row)
+        self._constraints[slot] = _Constraint(schema, start.matcher.deep_copy(), start.mask)
 
     def leave(self, slot: int) -> None:
         del self._constraints[slot]
@@ -73,19 +98,10 @@ class SchemaMasks:
 
     def apply(self, logits: mx.array, lanes: np.ndarray, slots: np.ndarray) -> mx.array:
         """Forbid tokens in these lanes of logits (B, whole blocks), which hold these constrained slots."""
-        starts: dict[int, int] = {}
-        sources, rows, total = [], [], 0
-        for slot in slots.tolist():
-            constraint = self._constraints[slot]
-            if id(constraint.masks) not in starts:
-                starts[id(constraint.masks)] = total
-                sources.append(constraint.masks)
-                total += len(constraint.masks)
-            rows.append(starts[id(constraint.masks)] + constraint.row)
+        masks, rows = self._table.find([self._constraints[slot].mask for slot in slots.tolist()])
         lane_rows = np.full(len(logits), -1, np.int32)
         lane_rows[lanes] = rows
         index = mx.array(lane_rows)
-        masks = mx.concatenate(sources) if len(sources) > 1 else sources[0]
         return _forbid(logits, masks[index], index)
 
     def advance(self, tokens: mx.array, lanes: np.ndarray, slots: np.ndarray) -> Future[tuple[np.ndarray, list[bool]]]:
@@ -103,20 +119,19 @@ class SchemaMasks:
         drawn = np.array(tokens)
         matchers = [constraint.matcher for constraint in constraints]
         self._executor.consume_token_par(list(zip(matchers, drawn[lanes].tolist(), strict=True)))
-        masks = self._next_masks(matchers)
-        for row, constraint in enumerate(constraints):
-            constraint.masks, constraint.row = masks, row
+        for constraint, mask in zip(constraints, self._next_masks(matchers), strict=True):
+            constraint.mask = mask
         return drawn, [matcher.is_stopped() for matcher in matchers]
 
     def _compile(self, schema: str) -> _Constraint:
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, schema_grammar(schema), log_level=0, limits=limits)
-        return _Constraint(schema, matcher, self._next_masks([matcher]), 0)
+        return _Constraint(schema, matcher, self._next_masks([matcher])[0])
 
-    def _next_masks(self, matchers: list[LLMatcher]) -> mx.array:
+    def _next_masks(self, matchers: list[LLMatcher]) -> list[_Mask]:
         words = np.empty((len(matchers), self._size // 32), np.int32)
         fill_next_token_bitmask_par(self._executor, [(m, row) for row, m in enumerate(matchers)], words)
-        return mx.array(words.view(np.uint32))
+        return [_Mask(xxh3_128_intdigest(row.data), row) for row in words.view(np.uint32)]
 
 
 def _raise_if_failed(matcher: LLMatcher) -> None:
