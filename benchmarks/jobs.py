@@ -39,11 +39,12 @@ def other_jobs() -> Iterator[Result]:
 
 def sampling() -> Iterator[Result]:
     engine, work = random_model("1B").engine(THREE_BITS), workload(64, (64, 64), (256, 256))
-    # Random weights would never close a string or end a list. This keeps every row moving through the grammar.
+    # Random weights seldom close a string. With maxLength every row keeps moving through the grammar.
     text = {"type": "string", "maxLength": 60}
     item = SCHEMA | {"properties": SCHEMA["properties"] | {"name": text, "text": text}}
     kinds = {
-        "A schema": {"schema": {"type": "array", "items": item, "minItems": 100}},
+        "A schema with maxLength": {"schema": {"type": "array", "items": item, "minItems": 100}},
+        "A schema of free strings": {"schema": {"type": "array", "items": SCHEMA, "minItems": 100}},
         "Top-p with logprobs": {"temperature": 0.8, "top_p": 0.9, "logprobs": 5},
     }
 

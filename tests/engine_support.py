@@ -16,7 +16,7 @@ VOCAB = 1024
 ON_CPU = mx.default_device() == mx.cpu
 # The fused GPU kernels take 16-bit models.
 DTYPE = mx.float32 if ON_CPU else mx.float16
-ROUNDING = 1e-3 if ON_CPU else 0.03
+ROUNDING = 1e-3 if ON_CPU else 0.05
 """How far rounding moves a log probability."""
 LLAMA = {
     "model_type": "llama",

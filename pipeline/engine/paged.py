@@ -83,10 +83,9 @@ class PagedRunner:
         if not self._compiles:
             return count
         whole = _power_of_two(count)
-        if whole <= 64:
-            return whole if whole.bit_length() % 2 else 2 * whole
-        unit = max(64, whole // 8)
-        return -(-count // unit) * unit
+        unit = max(64, whole // 8) if whole > 64 else next(width for width in (1, 4, 16, 64) if width >= count)
+        # Padding takes memory as a sequence does, and the budget allows for the pool's slots.
+        return min(-(-count // unit) * unit, max(count, self._size.slots))
 
     def step(self, tokens: mx.array, lanes: np.ndarray) -> mx.array:
         columns = TABLE + max(_power_of_two(lanes.shape[1] - TABLE), 16) if self._compiles else lanes.shape[1]

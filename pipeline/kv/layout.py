@@ -14,7 +14,7 @@ ANCHORS = 4
 RING = 2 * PAGE
 EXACT = ANCHORS + RING
 CHUNK = 2048
-"""Prefill starts a new chunk at each multiple of this, unless the prompt is about to end. A chunk attends to its own keys exactly."""
+"""Prefill starts a new chunk at each multiple of this, unless the prompt is about to end."""
 
 Count = TypeVar("Count", int, np.ndarray)
 

@@ -38,7 +38,7 @@ class JoinedProjections:
         finally:
             for group in self._groups:
                 dict.update(group.parent, group.layers)
-                group.last = None
+                group.given, group.outputs = None, []
 
 
 def _can_join(layers: list[Any]) -> bool:
@@ -65,7 +65,8 @@ class _Group:
         layers = list(self.layers.values())
         self.cuts = list(accumulate(len(layer.weight) for layer in layers[:-1]))
         self.whole = copy.copy(layers[0])
-        self.last: tuple[mx.array, list[mx.array]] | None = None
+        self.given: mx.array | None = None
+        self.outputs: list[mx.array] = []
         for name in _arrays(self.whole):
             self.whole[name] = mx.concatenate([layer[name] for layer in layers])
             for layer, view in zip(layers, mx.split(self.whole[name], self.cuts), strict=True):
@@ -81,9 +82,9 @@ class _Part:
 
     def __call__(self, x: mx.array) -> mx.array:
         group = self.group
-        if group.last is None or group.last[0] is not x:
-            group.last = x, mx.split(group.whole(x), group.cuts, axis=-1)
-        return group.last[1][self.index]
+        if group.given is not x:
+            group.given, group.outputs = x, list(mx.split(group.whole(x), group.cuts, axis=-1))
+        return group.outputs[self.index]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.layer, name)

@@ -53,20 +53,32 @@ class Chooser:
 
     def choose(self, logits: mx.array, slots: np.ndarray, steps: np.ndarray) -> mx.array:
         """(B,) uint32 tokens from logits (B, whole blocks). `slots` and `steps` are (B,)."""
-        keys = mx.array(step_keys(self._keys[slots], steps))
-        return _choose(logits, mx.array(self._settings[slots]), keys, *self._work[slots].max(axis=0).tolist())
+        # One array, since each one that goes to the device costs a transfer.
+        both = mx.array(np.hstack([self._settings[slots].view(np.uint32), step_keys(self._keys[slots], steps)]))
+        settings, keys = both.view(mx.float32)[:, :4], both[:, 4:]
+        return _choose(logits, settings, keys, *self._work[slots].max(axis=0).tolist())
+
+
+# Only what passes over whole rows is compiled: on CUDA each fused kernel takes several seconds to build.
+@mx.compile
+def _weigh(logits: mx.array, highest: mx.array, coldness: mx.array, min_p: mx.array, lowest: mx.array) -> mx.array:
+    weights = mx.exp((logits.astype(mx.float32) - highest) * coldness)
+    return mx.where((weights >= min_p) & (logits >= lowest), weights, 0.0)
 
 
 @mx.compile
+def _heavier(weights: mx.array, pivot: mx.array) -> mx.array:
+    return mx.where(weights > pivot, weights, 0.0)
+
+
 def _choose(logits: mx.array, settings: mx.array, keys: mx.array, ranked: int, proposals: int, sort: int) -> mx.array:
     coldness, min_p, top_k, top_p = mx.split(settings, 4, axis=1)
     likeliest = mx.argmax(logits, axis=1, keepdims=True)
     highest = mx.take_along_axis(logits, likeliest, axis=1)
-    weights = mx.exp((logits.astype(mx.float32) - highest) * coldness)
-    kept = weights >= min_p
+    lowest = mx.full(highest.shape, -mx.inf, logits.dtype)
     if ranked:
-        kept = kept & ((top_k == 0) | (logits >= _kth_highest(logits, top_k, ranked)))
-    weights = mx.where(kept, weights, 0.0)
+        lowest = mx.where(top_k == 0, lowest, _kth_highest(logits, top_k, ranked))
+    weights = _weigh(logits, highest, coldness, min_p, lowest)
     if sort:
         weights = mx.where((top_p >= _NARROW) | (weights >= _nucleus_floor(weights, top_p)), weights, 0.0)
         top_p = mx.where(top_p >= _NARROW, top_p, 1.0)
@@ -97,7 +109,7 @@ def _first_in_nucleus(weights: mx.array, tokens: mx.array, limit: mx.array) -> t
     last = tokens.shape[1] - 1
 
     def is_inside(pivot: mx.array) -> mx.array:
-        return mx.where(weights > pivot, weights, 0.0).sum(axis=1, keepdims=True) < limit
+        return _heavier(weights, pivot).sum(axis=1, keepdims=True) < limit
 
     place, stride = mx.array(last // 2), (last + 2) // 2
     pivot = ascending[:, last // 2, None]

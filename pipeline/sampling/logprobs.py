@@ -51,7 +51,6 @@ class Logprobs:
         return entries[::stride]
 
 
-@mx.compile
 def _measure(logits: mx.array, drawn: mx.array, alternatives: int) -> mx.array:
     tokens = drawn[:, None]
     if alternatives:

@@ -24,6 +24,7 @@ from pipeline.sampling.blocks import padded_size
 from pipeline.sampling.grammar import schema_grammar
 
 _MOST_MASKS = 1024
+_SLICE_LENGTHS = (2, 4, 6, 8, 10, 14, 20, 30)
 
 
 class _Mask(NamedTuple):
@@ -46,14 +47,14 @@ class _MaskTable:
         self._rows: dict[int, int] = {}
         self._parts: list[mx.array] = []
 
-    def find(self, masks: list[_Mask]) -> tuple[mx.array, list[int]]:
-        """The table, and where in it each mask lies."""
+    def gather(self, masks: list[_Mask]) -> mx.array:
+        """(masks, words)"""
         if len(self._rows) > _MOST_MASKS:
             self._rows, self._parts = {}, []
         if new := {mask.digest: mask.words for mask in masks if mask.digest not in self._rows}:
             self._rows |= {digest: len(self._rows) + row for row, digest in enumerate(new)}
             self._parts = [mx.concatenate([*self._parts, mx.array(np.stack(list(new.values())))])]
-        return self._parts[0], [self._rows[mask.digest] for mask in masks]
+        return self._parts[0][mx.array([self._rows[mask.digest] for mask in masks])]
 
 
 class SchemaMasks:
@@ -63,17 +64,21 @@ class SchemaMasks:
         self._size = padded_size(max(vocab_size, len(tokenizer)))
         self._constraints: dict[int, _Constraint] = {}
         self._table = _MaskTable()
+        self._anything = _Mask(-1, np.full(self._size // 32, 0xFFFFFFFF, np.uint32))
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="schema-masks")
         self._start = lru_cache(maxsize=64)(self._compile)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         ends = self._end_tokens or None
-        return from_tokenizer(self._hf_tokenizer, self._size, ends, slices=LLTokenizer.json_slices())
+        # llguidance admits a slice of the vocabulary at once. Its own are too coarse near a string's maxLength.
+        spaces, *_, text = LLTokenizer.json_slices()
+        slices = [spaces, *(f"{text.removesuffix('+')}{{1,{length}}}" for length in _SLICE_LENGTHS), text]
+        return from_tokenizer(self._hf_tokenizer, self._size, ends, slices=slices)
 
     @cached_property
     def _executor(self) -> LLExecutor:
-        return LLExecutor()
+        return LLExecutor(4)  # More were no faster at 64 rows, on 16 cores.
 
     def join(self, slot: int, schema: str) -> None:
         try:
@@ -98,11 +103,10 @@ class SchemaMasks:
 
     def apply(self, logits: mx.array, lanes: np.ndarray, slots: np.ndarray) -> mx.array:
         """Forbid tokens in these lanes of logits (B, whole blocks), which hold these constrained slots."""
-        masks, rows = self._table.find([self._constraints[slot].mask for slot in slots.tolist()])
-        lane_rows = np.full(len(logits), -1, np.int32)
-        lane_rows[lanes] = rows
-        index = mx.array(lane_rows)
-        return _forbid(logits, masks[index], index)
+        masks = [self._anything] * len(logits)
+        for lane, slot in zip(lanes.tolist(), slots.tolist(), strict=True):
+            masks[lane] = self._constraints[slot].mask
+        return _forbid(logits, self._table.gather(masks))
 
     def advance(self, tokens: mx.array, lanes: np.ndarray, slots: np.ndarray) -> Future[tuple[np.ndarray, list[bool]]]:
         """Feed these lanes of `tokens` to these slots' matchers, once the device has drawn them.
@@ -148,8 +152,7 @@ def _raise_if_repeated(pairs: list[tuple[str, Any]]) -> None:
 
 
 @mx.compile
-def _forbid(logits: mx.array, words: mx.array, index: mx.array) -> mx.array:
-    """Lanes whose `index` is negative are left as they are."""
+def _forbid(logits: mx.array, words: mx.array) -> mx.array:
     groups = logits.reshape(len(logits), -1, 32)
     bits = words[:, : groups.shape[1], None] & mx.array(1 << np.arange(32, dtype=np.uint32))
-    return mx.where((bits != 0) | (index[:, None, None] < 0), groups, -mx.inf).reshape(logits.shape)
+    return mx.where(bits != 0, groups, -mx.inf).reshape(logits.shape)
