@@ -2,9 +2,10 @@
 
 import argparse
 import sys
+import textwrap
 from collections.abc import Sequence
 
-from pipeline.config import CONF
+from pipeline.config import CONF, GROUPS
 from pipeline.errors import JobError
 
 EXAMPLES = """\
@@ -20,8 +21,10 @@ ROWS_FAILED, JOB_FAILED, INTERRUPTED = 1, 2, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code."""
-    arguments = _parser().parse_intermixed_args(argv)
+    arguments, unknown = _parser().parse_known_intermixed_args(argv)
     try:
+        if unknown:
+            raise JobError(f"{unknown[0]} is not an option; write options as name=value, with no dashes. See --help")
         if arguments.multirun:
             from pipeline.sweep.run import run_sweep
 
@@ -56,14 +59,15 @@ def _options() -> str:
     """conf/ is the reference, so the help cannot fall behind it."""
     head, _, options = (CONF / "config.yaml").read_text(encoding="utf-8").partition("\n\n")
     lines = ["presets, with the default in brackets:"]
-    for group in ("model", "cache", "stages", "executor"):
+    for group in GROUPS:
         names = sorted(path.stem for path in (CONF / group).glob("*.yaml"))
         shown = [f"[{name}]" if f"{group}: {name}" in head else name for name in names]
-        lines.append(f"  {group}={' '.join(shown)}")
+        lines.append(textwrap.fill(f"  {group}={' '.join(shown)}", 100, subsequent_indent="    "))
     lines += [
         "  model.path takes any hub id or folder.",
         "  model.weight_bits, such as 4.5, first quantizes the weights to that average width.",
         "  cache.bits (4), cache.key_bits and cache.value_bits set a codec's widths.",
+        "  executor.workers and executor.address go with executor=ray.",
         "",
         "other options and their defaults; write a nested one as sampling.max_tokens=100:",
         *(f"  {line}".rstrip() for line in options.splitlines()),

@@ -20,13 +20,19 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline.config import CONF, Config
+from pipeline.config import CONF, GROUPS, Config
 from pipeline.errors import JobError
 from pipeline.sampling.options import Sampling
 
 MOST_JOBS = 1000
 PROSE = ("prompt.template", "prompt.system")
 PATHS = ("input", "output", "model.path", "prompt.file", "sampling.schema")
+SECTIONS = {
+    "prompt": "use prompt.template, prompt.file or prompt.system",
+    "images": "give a folder of images as input, and their size as images.max_side",
+    "audit": "use audit.rows",
+    "sampling": "use options such as sampling.temperature",
+}
 
 ConfigStore.instance().store(name="pipeline_schema", node=Config)
 
@@ -38,6 +44,7 @@ def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> C
         _check_name(override.key_or_group)
         if override.is_sweep_override():
             raise JobError(f"{override.input_line} gives several values; add -m to run a job for each")
+        _check_section(override)
     lines = [str(override.input_line) for override in parsed]
     if config_dir is not None:
         if not Path(config_dir).is_dir():
@@ -133,6 +140,22 @@ def _check_name(name: str) -> None:
         raise JobError(f"{name} is not an option; " + (f"did you mean {close[0]}?" if close else "see --help"))
 
 
+def _check_section(override: Override) -> None:
+    """Hydra answers `prompt=Hello` in terms of classes, and `cache=3` with a traceback."""
+    name, value = override.key_or_group, override.value()
+    if override.is_delete() or isinstance(value, dict):
+        return
+    if name in SECTIONS:
+        raise JobError(f"{name} takes no value of its own; {SECTIONS[name]}")
+    if name in GROUPS and not isinstance(value, str | list):
+        raise _no_preset(name, json.dumps(value), sorted(path.stem for path in (CONF / name).glob("*.yaml")))
+
+
+def _no_preset(group: str, name: str, presets: Sequence[str]) -> JobError:
+    hint = "; model.path takes a hub id or a folder" if group == "model" else ""
+    return JobError(f"{group} must be one of {', '.join(presets)}, not {name!r}{hint}")
+
+
 @contextmanager
 def _hydra() -> Iterator[None]:
     """Our own Hydra, also inside a caller's Hydra app, with its errors as one line."""
@@ -142,11 +165,10 @@ def _hydra() -> Iterator[None]:
         with initialize_config_dir(str(CONF), version_base="1.3"):
             yield
     except MissingConfigException as error:
-        group, _, name = str(error.missing_cfg_file).rpartition("/")
-        hint = "; model.path takes a hub id or a folder" if group.startswith("model") else ""
+        group, _, name = str(error.missing_cfg_file).partition("/")
         if error.options:
-            raise JobError(f"{group} must be one of {', '.join(error.options)}, not {name!r}{hint}") from error
-        raise JobError(f"there is no preset {error.missing_cfg_file}{hint}") from error
+            raise _no_preset(group, name, error.options) from error
+        raise JobError(f"there is no preset {error.missing_cfg_file}") from error
     except (HydraException, OmegaConfBaseException) as error:
         cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
         key, message = getattr(cause, "full_key", None), str(cause).strip().partition("\n")[0]

@@ -10,6 +10,8 @@ from pipeline.errors import JobError
 _PACKAGE = Path(__file__).absolute().parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 """Inside the package in a wheel, and beside it in a checkout."""
+GROUPS = ("model", "cache", "stages", "executor")
+"""The options that choose a preset from a folder of conf/."""
 
 
 @dataclass

@@ -144,17 +144,17 @@ def test_globs_and_gzip(bench):
 
 def test_a_folder_of_images(bench):
     photos = bench.folder / "photos"
-    for name in ("b.JPG", "a/c.heic", "._b.JPG", ".cache/d.png", "notes.txt"):
+    for name in ("b.JPG", "a/c.jfif", "._b.JPG", ".cache/d.png", "notes.txt"):
         (photos / name).parent.mkdir(parents=True, exist_ok=True)
         (photos / name).touch()
     with pytest.raises(JobError, match=r"prompt\.template"):
         bench.run(f"input={photos}")
     bench.run(f"input={photos}", "prompt.template=Describe {{ image }}")
     assert [(line["id"], line["text"]) for line in bench.results()] == [
-        ("a/c.heic", "Describe a/c.heic"),
+        ("a/c.jfif", "Describe a/c.jfif"),
         ("b.JPG", "Describe b.JPG"),
     ]
-    assert [row.request.images for row in seen] == [[str(photos / "a/c.heic")], [str(photos / "b.JPG")]]
+    assert [row.request.images for row in seen] == [[str(photos / "a/c.jfif")], [str(photos / "b.JPG")]]
 
 
 def test_a_template_is_strict_and_a_rows_text_stays_text(bench):
@@ -169,6 +169,16 @@ def test_a_template_is_strict_and_a_rows_text_stays_text(bench):
     assert [line["error"]["code"] for line in bench.errors()] == ["missing_field", "template_error"]
     with pytest.raises(JobError, match="'topic' is undefined"):
         bench.run("prompt.template={{ topic }}")
+
+
+def test_single_braces_stay_text_unless_they_are_the_only_use_of_a_field(bench):
+    bench.write({"question": "2+2?", "answer": 4})
+    with pytest.raises(JobError, match=r"write \{\{ question \}\}"):
+        bench.run("prompt.template=Solve {question}")
+    bench.run("prompt.template={{ question }} Use boxed{answer}.")
+    assert bench.texts() == ["2+2? Use boxed{answer}."]
+    bench.run("prompt.template=Name a {noun}.", f"output={bench.folder}/other")
+    assert [row.answers[0].text for row in seen] == ["Name a {noun}."]
 
 
 @pytest.mark.parametrize("template", ["{{ a.__class__.__name__ }}", "{{ a.append(2) }}", "{{ a[0] / 0 }}"])

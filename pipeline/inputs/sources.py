@@ -22,19 +22,7 @@ if TYPE_CHECKING:
     from pipeline.job import Job
 
 EXAMPLE = Path(__file__).with_name("example.jsonl")
-IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".webp",
-    ".gif",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".heic",
-    ".heif",
-    ".avif",
-)
+IMAGE_NAME = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|gif|bmp|tiff?|hei[cf]|hif|avif|jp2|p[bgp]m|ico)\Z", re.IGNORECASE)
 LINES_SURVEYED = 1000
 """A file with no usable row among this many is taken for another kind of file."""
 
@@ -91,7 +79,7 @@ def _row(path: Path, number: int, text: str, batch_file: bool) -> Row:
 
 
 def _is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
+    return IMAGE_NAME.search(name) is not None
 
 
 def _images_in(folder: str) -> list[str]:
@@ -136,6 +124,8 @@ def _survey(path: Path, job: Job | None) -> bool:
             if re.fullmatch(r"\[\s*(\{.*,)?", text[:100_000]):
                 break
         if row.error is None:
+            if job is not None and job.template is not None:
+                job.template.check_braces(row.input)
             try:
                 if job is not None:
                     parse_request(row, job)

@@ -1,10 +1,12 @@
 """The user's prompt template, which turns a row's fields into its prompt."""
 
 import json
+import os
+import re
 from functools import partial
 from typing import Any
 
-from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError
+from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipeline.errors import JobError, RowError
@@ -23,6 +25,13 @@ class Template:
             self._template = environment.from_string(text)
         except TemplateSyntaxError as error:
             raise JobError(f"the prompt template has an error on line {error.lineno}: {error.message}") from error
+        self._uses_fields = bool(meta.find_undeclared_variables(environment.parse(text)))
+
+    def check_braces(self, fields: dict[str, Any]) -> None:
+        """Raise JobError for a template in the style of `str.format`, which would give every row the same prompt."""
+        for name in () if self._uses_fields else re.findall(r"\{\s*(\w+)\s*\}", self.text):
+            if name in fields:
+                raise JobError(f"the prompt template uses no field; write {{{{ {name} }}}} in place of {{{name}}}")
 
     def render(self, fields: dict[str, Any]) -> str:
         try:
@@ -38,6 +47,8 @@ class Template:
 
 def read_template(text: str | None, file: str | None) -> Template | None:
     if file is None:
+        if text is not None and os.path.isfile(os.path.expanduser(text)):
+            raise JobError(f"prompt.template is the name of a file; write prompt.file={text}")
         return None if text is None else Template(text)
     if text is not None:
         raise JobError("give prompt.template or prompt.file, not both")
