@@ -94,3 +94,16 @@ def test_short_rows_after_a_prefix_near_a_chunks_end_are_prefilled_together():
     rows = [s for n in range(20) for s in sequences_of([1] * (CHUNK - 2) + [n + 2] * (20 + n))]
     (stem,) = build_tree(rows, None, 32, 4).children
     assert [len(leaf.sequences) for leaf in stem.children] == [1] * 20
+
+
+def test_equal_rows_that_join_in_turns_are_each_prefilled_from_a_row_that_still_has_its_images():
+    scheduler = Scheduler(Budget(Costs(page=1, slot=10, token=0, context=0), 30, 64, 4096, 32), IMAGE)
+    scheduler.plan([s for _ in range(6) for s in sequences_of([1, IMAGE, IMAGE, 2], image=7)])
+    while scheduler.waiting:
+        batch = scheduler.next_batch()
+        assert all(segment.task.prompt.media for segment in batch.segments)
+        scheduler.prefilled(batch)
+        for sequence in batch.sequences:
+            sequence.task.unprefilled = 1
+            sequence.task.note_prefilled()
+            scheduler.finish(sequence)

@@ -57,6 +57,10 @@ class Weights:
         if bias is not None:
             self._bias[: self.outputs] = np.asarray(bias.astype(mx.float32))
 
+    @property
+    def nbytes(self) -> int:
+        return self._panels.nbytes
+
     def matrix(self) -> mx.array:
         """The float32 weights, as a lazy array that takes no memory unless it is evaluated."""
         return self._columns().transpose(0, 3, 2, 1).reshape(-1, self.inputs)[: self.outputs].astype(mx.float32)

@@ -94,6 +94,6 @@ class Budget:
         return next((size for size in choices if self.fits(size, longest_prompt)), wanted)
 
     def retreat(self, slots: int) -> None:
-        """The device ran out of memory with this many sequences: do about half as much at once from now on."""
+        """The device ran out of memory with a pool of this many slots: do about half as much at once from now on."""
         self.most_slots = max(1, min(slots, self.most_slots) // 2)
         self.batch_tokens = self.batch_tokens // 2 if self.most_slots > 1 else 0

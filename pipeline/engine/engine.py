@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import mlx.core as mx
 
@@ -36,10 +36,12 @@ class Engine:
         self._finished: list[Row] = []
         self.interrupted: list[Task] = []
         """Rows that lost their work when memory ran out, to be added again. Their images are no longer loaded."""
+        self.singly = False
+        """Whether those must be added one by one, to find which of them cannot run even alone."""
 
     @property
     def wants_rows(self) -> bool:
-        return not self._scheduler.waiting
+        return not (self._scheduler.waiting or (self.singly and self._scheduler.running))
 
     @property
     def busy(self) -> bool:
@@ -93,6 +95,8 @@ class Engine:
         with self._working("decode"):
             joining, self._joining = self._joining, []
             self._record(self._decoder.step(joining))
+        if not (self.interrupted or self._scheduler.waiting or self._scheduler.running):
+            self.singly = False
         finished, self._finished = self._finished, []
         if finished:
             self._note_memory()
@@ -126,19 +130,24 @@ class Engine:
 
     def _retreat(self) -> None:
         """Start again with fewer rows at once. Draws follow from seeds, so the answers are the same."""
-        pool, running = self._scheduler.ledger.size, len(self._scheduler.running)
+        # Work that was in flight may fail too, and Metal would report it at whatever waits next.
+        with suppress(RuntimeError):
+            mx.synchronize()
+        budget, pool = self._scheduler.budget, self._scheduler.ledger.size
         tasks = list(dict.fromkeys(sequence.task for sequence in self._scheduler.abandon()))
+        for task in tasks:
+            task.embedded = None
         self._joining = []
         self._decoder.abandon()
-        self.runner.resize(Size())
+        self.runner.abandon()
         mx.clear_cache()
-        if self._scheduler.budget.most_slots == 1:
-            # The pool was sized for the largest row, and no other row could have needed more.
-            largest = max(tasks, key=lambda task: (task.pages, task.prefilled))
-            largest.row.error = _too_large(largest, "ran the device out of memory even alone")
+        if budget.most_slots > 1:
+            budget.retreat(pool.slots)
+            log.warning("Out of memory: going on with at most %d rows at once.", budget.most_slots)
+        elif len(tasks) == 1:
+            tasks[0].row.error = _too_large(tasks[0], "ran the device out of memory even alone")
         else:
-            self._scheduler.budget.retreat(running or pool.slots)
-            log.warning("Out of memory: going on with at most %d rows at once.", self._scheduler.budget.most_slots)
+            self.singly = True
         self.interrupted += tasks
 
 

@@ -64,6 +64,11 @@ class PagedRunner:
             self._step = mx.compile(partial(self._forward))
         self._size = size
 
+    def abandon(self) -> None:
+        self.stores, self._size, self._step = [], Size(-1, -1), self._forward
+        self._states.clear()
+        self._model.forget()
+
     def prefill(self, batch: PrefillBatch) -> None:
         segments = batch.segments
         start = batch.parent.past or Start([Past()] * len(self.stores), self._states.blank)

@@ -16,6 +16,9 @@ class Runner(Protocol):
     def resize(self, size: Size) -> None:
         """Make the pool this large. Growing keeps its contents, and shrinking does not."""
 
+    def abandon(self) -> None:
+        """Free the pool, and forget all that was computed: work that ran out of memory leaves garbage."""
+
     def prefill(self, batch: PrefillBatch) -> None:
         """Fill the pages and slots of the batch, and set `past` on its stems."""
 

@@ -79,7 +79,8 @@ class Scheduler:
                 half = len(child.sequences) // 2
                 assert half, "a sequence that cannot run alone was planned"
                 parent.children.append(replace(child, sequences=child.sequences[:half]))
-                child.sequences = child.sequences[half:]
+                # The first half's rows let go of their images before the second half is prefilled.
+                child.sequences, child.task = child.sequences[half:], child.sequences[half].task
         return PrefillBatch(parent, segments) if segments else None
 
     def prefilled(self, batch: PrefillBatch) -> None:

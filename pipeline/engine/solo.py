@@ -15,7 +15,8 @@ from pipeline.models.model import Model
 
 
 class SoloRunner:
-    _step: Callable[[mx.array], mx.array]
+    _step: Callable[[mx.array], mx.array] | None = None
+    """Holds the row's cache."""
 
     def __init__(self, model: Model, found: Survey, backends: dict[Format, Backend]) -> None:
         names = {backend.name for backend in backends.values()} | ({"library"} if found.left_alone else set())
@@ -25,8 +26,12 @@ class SoloRunner:
     def resize(self, size: Size) -> None:
         """Each row's cache grows by itself."""
 
+    def abandon(self) -> None:
+        self._step = None
+
     def prefill(self, batch: PrefillBatch) -> None:
         for sequence in batch.sequences:
+            self._step = None
             cache = cache_for(self._model.module, self._found, self._backends)
             self._step = self._model.start_alone(sequence.task.prompt, cache)
 
@@ -34,6 +39,7 @@ class SoloRunner:
         return count
 
     def step(self, tokens: mx.array, lanes: np.ndarray) -> mx.array:
+        assert self._step is not None
         logits = self._step(tokens)
         mx.async_eval(logits)
         return logits

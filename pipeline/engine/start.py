@@ -99,6 +99,6 @@ def _budget(config: Config, device: Device, model: Model, costs: Costs) -> Budge
     if not budget.fits(Size(1, 0), 0):
         limit = f"memory_gb={config.memory_gb:g}" if config.memory_gb else f"the device's {ceiling / 1e9:.1f} GB"
         raise JobError(f"the weights take {model.nbytes / 1e9:.2f} GB, which leaves no room for a row within {limit}")
-    if mx.metal.is_available():
+    if mx.default_device() == mx.gpu and mx.metal.is_available():
         mx.set_wired_limit(min(ceiling, device.memory_bytes))
     return budget

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import JobError
-from pipeline.prompts.loading import import_transformers, load_processor, load_tokenizer
+from pipeline.prompts.loading import load_processor, load_tokenizer
 from pipeline.prompts.thinking import KNOWN_MARKS, Marks
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
@@ -158,8 +158,10 @@ class Checkpoint:
         for key in keys:
             if value := self.text_config.get(key):
                 return int(value)
-        classes, kind = import_transformers().CONFIG_MAPPING, self.text_config["model_type"]
-        defaults = classes[kind]().get_text_config() if kind in classes else None
+        from transformers import CONFIG_MAPPING
+
+        kind = self.text_config["model_type"]
+        defaults = CONFIG_MAPPING[kind]().get_text_config() if kind in CONFIG_MAPPING else None
         return next((value for key in keys if (value := getattr(defaults, key, None))), None)
 
 

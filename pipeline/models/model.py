@@ -37,6 +37,9 @@ class Model:
     def __init__(self, module: Any) -> None:
         self.module = module
         self.nbytes: int = tree_reduce(lambda total, array: total + array.nbytes, module.parameters(), 0)
+        # On a CPU, a packed layer's `weight` is lazy and takes no memory.
+        packed = (layer for layer in module.modules() if hasattr(layer, "packed"))
+        self.nbytes += sum(layer.packed.nbytes - layer.weight.nbytes for layer in packed)
 
     @cached_property
     def joined(self) -> JoinedProjections:
@@ -48,6 +51,9 @@ class Model:
 
     def warm_up(self) -> None:
         """Do now what the first rows would otherwise wait for."""
+
+    def forget(self) -> None:
+        """Drop what is kept from earlier rows."""
 
     def position_shift(self, prompt: Prompt) -> int:
         """The position of the prompt's last token, less its index."""

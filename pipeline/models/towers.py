@@ -37,8 +37,11 @@ class Tower:
         """Size the batches and the store of recent features to about `allowed` bytes. Returns what they take."""
         self._batch_patches = max(self._least_patches, min(_MOST_PATCHES, allowed * 3 // 4 // self._patch_bytes))
         self._most_recent_bytes = min(_MOST_RECENT_BYTES, allowed // 4)
-        self._recent, self._recent_bytes = OrderedDict(), 0
+        self.forget()
         return self._batch_patches * self._patch_bytes + self._most_recent_bytes
+
+    def forget(self) -> None:
+        self._recent, self._recent_bytes = OrderedDict(), 0
 
     def warm_up(self) -> None:
         """Plan the shapes that batches will have, where they are known."""

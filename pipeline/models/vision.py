@@ -56,6 +56,9 @@ class BatchedVisionModel(VisionModel):
     def warm_up(self) -> None:
         self._tower.warm_up()
 
+    def forget(self) -> None:
+        self._tower.forget()
+
     def prefill(self, tokens: np.ndarray, cache: list[Any], spans: Sequence[Span]) -> None:
         ids, places = mx.array(tokens), tokens == self._image_token
         for row, span in zip(places, spans, strict=True):

@@ -90,6 +90,8 @@ class SchemaMasks:
 
     def leave(self, slot: int) -> None:
         del self._constraints[slot]
+        if not self._constraints:  # As after running out of memory, which may have left garbage in the table.
+            self._table = _MaskTable()
 
     def is_complete(self, slot: int, text: str) -> bool:
         """Whether the answer is a whole, valid value. Raises RowError if it broke the schema."""

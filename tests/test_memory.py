@@ -1,0 +1,98 @@
+"""Running out of memory, and not using more as a job goes on."""
+
+import gc
+
+import mlx.core as mx
+import pytest
+from engine_support import ROUNDING, logprob_gap, row, run, run_raw, save_model, words
+
+from pipeline.engine.paged import PagedRunner
+from pipeline.kv.store import Store
+
+METAL_FAILS = "[METAL] Command buffer execution failed: Insufficient Memory."
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("llama"))
+
+
+def test_a_pool_that_fails_part_way_is_given_up_for_one_half_the_size(model, tmp_path, monkeypatch, caplog):
+    grow, step, held, widths = Store.grow, PagedRunner.step, {}, []
+
+    def limited(store, pages, slots):
+        if sum(count for other, count in held.items() if other is not store) + slots > 24:
+            raise RuntimeError("[malloc] Unable to allocate 1 bytes.")
+        grow(store, pages, slots)
+        held[store] = len(store.exact)
+
+    def make(store, *arguments, make=Store.__init__):
+        held.clear()
+        make(store, *arguments)
+
+    monkeypatch.setattr(Store, "__init__", make)
+    monkeypatch.setattr(Store, "grow", limited)
+    monkeypatch.setattr(PagedRunner, "step", lambda self, x, lanes: widths.append(len(lanes)) or step(self, x, lanes))
+    lines = [row(words(2000, 0), 4)] + [row(words(10, n), 4) for n in range(15)]
+    summary, rows = run_raw(tmp_path, model, lines, "batch_size=16")
+    assert summary["rows"]["ok"] == 16
+    assert max(widths) == 8
+    assert logprob_gap(model, rows) < ROUNDING
+
+
+def test_only_the_row_that_runs_out_alone_fails(model, tmp_path, monkeypatch):
+    prefill = PagedRunner.prefill
+
+    def limited(self, batch):
+        if batch.segments[0].tokens > 100:
+            raise RuntimeError(METAL_FAILS)
+        prefill(self, batch)
+
+    monkeypatch.setattr(PagedRunner, "prefill", limited)
+    lines = [row(words(60, 0), 110), row(words(120, 1), 2), row(words(9, 2), 3, n=2)]
+    _, rows = run_raw(tmp_path, model, lines, "batch_size=1")
+    assert [finished.error and finished.error.code for finished in rows] == [None, "out_of_memory", None]
+
+
+def test_a_failure_that_the_device_reports_twice_is_survived(model, tmp_path, monkeypatch):
+    """Metal reports a failed command buffer at the next wait, and two steps are in flight."""
+    step, steps, pending = PagedRunner.step, iter(range(10**6)), []
+
+    def failing(self, *arguments):
+        if next(steps) == 3:
+            pending.append(RuntimeError(METAL_FAILS))
+            raise RuntimeError(METAL_FAILS)
+        return step(self, *arguments)
+
+    def reporting(wait):
+        def call(*arguments):
+            if pending:
+                raise pending.pop()
+            wait(*arguments)
+
+        return call
+
+    monkeypatch.setattr(PagedRunner, "step", failing)
+    for name in ("eval", "synchronize"):
+        monkeypatch.setattr(mx, name, reporting(getattr(mx, name)))
+    summary, _ = run_raw(tmp_path, model, [row(words(9, n), 6) for n in range(4)])
+    assert summary["rows"]["ok"] == 4
+
+
+@pytest.mark.parametrize("cache", ["full", "turboquant"])
+def test_memory_stays_flat_while_rows_come_and_go(model, tmp_path, monkeypatch, cache):
+    step, steps, samples = PagedRunner.step, iter(range(10**6)), []
+
+    def sampling(self, *arguments):
+        # Rows take 75 steps, so both samples fall at the same point of a row's life.
+        if next(steps) in (190, 190 + 4 * 76):
+            mx.synchronize()
+            gc.collect()
+            samples.append((mx.get_active_memory(), len(gc.get_objects())))
+        return step(self, *arguments)
+
+    monkeypatch.setattr(PagedRunner, "step", sampling)
+    lines = [row(words(8, n), 75, temperature=1.0, top_p=0.9, presence_penalty=0.5, stop="zzz") for n in range(16)]
+    run(tmp_path, model, lines, "prompt.chat=false", "sampling.ignore_eos=true", f"cache={cache}", "batch_size=2")
+    # Less than a byte, or an object, for each step between the samples.
+    assert all(late - early < 4 * 76 for early, late in zip(*samples, strict=True)), samples
