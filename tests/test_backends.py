@@ -8,7 +8,7 @@ from pipeline.kv.backends import fused_backends, trial
 from pipeline.kv.backends.contract import KV, Scoring
 from pipeline.kv.backends.reference import Reference
 from pipeline.kv.format import Format
-from pipeline.kv.layout import ANCHORS, PAGE, coded_pages, page_start, window_pages
+from pipeline.kv.layout import PAGE, coded_pages, first_visible_page, page_start, window_pages
 from pipeline.kv.store import Store, make_lanes
 from pipeline.kv.widths import widths
 
@@ -60,6 +60,11 @@ def relative_error(found, truth):
     return (np.linalg.norm(found - truth, axis=1) / np.linalg.norm(truth, axis=1)).max()
 
 
+def apart(found, wanted):
+    """Which vectors differ by more than rounding."""
+    return np.linalg.norm(found - wanted, axis=-1) > 0.01 * np.linalg.norm(wanted, axis=-1)
+
+
 def attention64(queries, keys, values, scoring, window):
     """(query heads, L, D) against (H, T, D), the queries being the last L."""
     keys, values = (np.repeat(x, len(queries) // len(x), axis=0) for x in (keys, values))
@@ -101,18 +106,25 @@ class Batch:
         own = KV(*(mx.take_along_axis(x, at, axis=2) for x in self.tokens))
         return numbers(backend.decode(store, self.queries[step], own, self.lanes(step), self.scoring))
 
-    def truth(self, step):
-        """Attention in float64, over tokens that went through the codec where the layout says so."""
-        answers = []
+    def truth(self, store, step):
+        """Attention in float64, over the stored tokens where the layout says that they are coded.
+
+        Those must be what the codec makes of the tokens, but for the few whose codes rounding tips.
+        """
+        answers, tipped = [], []
         for lane, length in enumerate(LENGTHS):
             exact = [x[lane, :, : length + step + 1] for x in self.tokens]
             held = [numbers(x.astype(self.form.exact_dtype)) for x in exact]
-            if pages := coded_pages(length + step):
-                span = slice(ANCHORS, page_start(pages))
-                coded = self.form.decode(self.form.encode(*(mx.unflatten(x[:, span], 1, (-1, PAGE)) for x in exact)))
-                for side, decoded in zip(held, coded, strict=True):
-                    side[:, span] = numbers(mx.flatten(decoded, 1, 2))
+            pages = np.arange(first_visible_page(length + step, self.form.window), coded_pages(length + step))
+            if len(pages):
+                span, table = slice(page_start(int(pages[0])), page_start(int(pages[-1]) + 1)), self.tables[lane]
+                coded = self.form.encode(*(mx.unflatten(x[:, span], 1, (-1, PAGE)) for x in exact))
+                stored = store.pages[mx.array(table[pages % len(table)])].swapaxes(0, 1)
+                for side, *pair in zip(held, self.form.decode(stored), self.form.decode(coded), strict=True):
+                    side[:, span], wanted = (numbers(mx.flatten(x, 1, 2)) for x in pair)
+                    tipped += list(apart(side[:, span], wanted).flat)
             answers.append(attention64(numbers(self.queries[step, lane]), *held, self.scoring, self.form.window))
+        assert sum(tipped) <= 0.005 * len(tipped)
         return np.stack(answers)
 
 
@@ -121,12 +133,7 @@ def kernels_for(form):
 
 
 def tolerance(form):
-    # Above 4 bits, two sizes of a vector often fit the table equally well, and rounding picks between them.
-    return {
-        mx.float32: 2e-3 if form.compressed and form.widths.keys > 4 else 1e-4,
-        mx.float16: 2e-3,
-        mx.bfloat16: 8e-3,
-    }[form.dtype]
+    return {mx.float32: 1e-4, mx.float16: 2e-3, mx.bfloat16: 8e-3}[form.dtype]
 
 
 @pytest.mark.parametrize(("form", "group", "sinks"), CASES)
@@ -135,7 +142,7 @@ def test_reference_decode_matches_float64(form, group, sinks, monkeypatch):
     batch = Batch(form, group, sinks)
     store = batch.prefilled(Reference())
     for step in range(STEPS):
-        assert relative_error(batch.step(Reference(), store, step), batch.truth(step)) < tolerance(form)
+        assert relative_error(batch.step(Reference(), store, step), batch.truth(store, step)) < tolerance(form)
 
 
 @pytest.mark.parametrize(("form", "group", "sinks"), CASES)
@@ -157,8 +164,7 @@ def assert_same_pages(store, expected):
     for found, wanted in zip(*(s.format.decode(s.pages) for s in (store, expected)), strict=True):
         found, wanted = numbers(found), numbers(wanted)
         np.testing.assert_array_equal(np.isnan(found), np.isnan(wanted))
-        apart = np.linalg.norm(found - wanted, axis=-1) > 0.01 * np.linalg.norm(wanted, axis=-1)
-        assert apart.mean() < 0.01
+        assert apart(found, wanted).mean() < 0.01
 
 
 @pytest.mark.parametrize(("form", "group", "sinks"), CASES)
@@ -177,7 +183,8 @@ def test_fused_write_and_expand_match_reference(form, group, sinks):
 
 @pytest.mark.parametrize(("form", "group", "sinks"), CASES)
 @pytest.mark.parametrize(("tokens", "past"), [(70, []), (5, [(1, 96), (1, 41)]), (33, [(2, 130)])])
-def test_causal_matches_float64(form, group, sinks, tokens, past):
+def test_causal_matches_float64(form, group, sinks, tokens, past, monkeypatch):
+    monkeypatch.setattr("pipeline.kv.backends.reference.BLOCK_SCORES", 60_000)
     batch = Batch(form, group, sinks)
     runs = [
         KV(*(batch.random(rows, form.heads, count, form.dim) for _ in "kv")) for rows, count in [*past, (2, tokens)]

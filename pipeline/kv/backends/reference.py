@@ -21,6 +21,9 @@ from pipeline.kv.store import LENGTH, SLOT, TABLE, Store
 
 BLOCK_NUMBERS = 1 << 23
 """The most keys' coordinates that are expanded at once."""
+BLOCK_SCORES = 1 << 26
+"""The most scores of a chunk that are written out at once, where MLX has no fused attention."""
+_WIDEST_FUSED = 128
 _HIDDEN = -1e30
 
 
@@ -57,15 +60,19 @@ class Reference:
     def causal(
         self, queries: mx.array, context: Sequence[KV], own: KV, scoring: Scoring, window: int | None
     ) -> mx.array:
-        keys, values = join(*context, own)
-        mask: str | mx.array = "causal"
-        if window is not None and keys.shape[2] > window:
-            positions = mx.arange(keys.shape[2])
-            age = positions[-queries.shape[2] :, None] - positions
-            mask = (age >= 0) & (age < window)
-        return mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=scoring.scale, mask=mask, sinks=scoring.sinks
-        )
+        seen, (batch, heads, tokens, dim) = join(*context, own), queries.shape
+        length = seen.keys.shape[2]
+        step = max(1, BLOCK_SCORES // (batch * heads * length))
+        if step >= tokens or (mx.default_device() == mx.gpu and dim <= _WIDEST_FUSED):
+            return _attend_last(queries, seen, scoring, window)
+        blocks: list[mx.array] = []
+        for start in range(0, tokens, step):
+            visible = KV(*(x[:, :, : length - tokens + start + step] for x in seen))
+            blocks.append(_attend_last(queries[:, :, start : start + step], visible, scoring, window))
+            # Work that is queued holds its memory, so two blocks are the most in flight.
+            mx.async_eval(blocks[-1])
+            mx.eval(blocks[-2:-1])
+        return mx.concatenate(blocks, axis=2)
 
     def decode(self, store: Store, queries: mx.array, own: KV, lanes: mx.array, scoring: Scoring) -> mx.array:
         host, form = np.array(lanes), store.format
@@ -104,6 +111,16 @@ def join(*parts: KV) -> KV:
     batch = max(len(part.keys) for part in parts)
     sides = zip(*parts, strict=True)
     return KV(*(mx.concatenate([mx.broadcast_to(x, (batch, *x.shape[1:])) for x in side], axis=2) for side in sides))
+
+
+def _attend_last(queries: mx.array, seen: KV, scoring: Scoring, window: int | None) -> mx.array:
+    """The queries are those of the last tokens of `seen`."""
+    mask: str | mx.array = "causal"
+    if window is not None and seen.keys.shape[2] > window:
+        positions = mx.arange(seen.keys.shape[2])
+        age = positions[-queries.shape[2] :, None] - positions
+        mask = (age >= 0) & (age < window)
+    return mx.fast.scaled_dot_product_attention(queries, *seen, scale=scoring.scale, mask=mask, sinks=scoring.sinks)
 
 
 class _Softmax:

@@ -59,8 +59,13 @@ def _compare(backend: Backend, form: Format) -> str | None:
 
     queries, context, own = noise(1, query_heads, 40, form.dim), tokens(1, 70), tokens(1, 40)
     found = backend.causal(queries, [context], own, scoring, form.window)
-    context, own = (KV(*(x.astype(mx.float32) for x in run)) for run in (context, own))
-    if not _close(found, reference.causal(queries.astype(mx.float32), [context], own, scoring, form.window)):
+
+    def plainly(dtype: mx.Dtype) -> mx.array:
+        past, chunk = (KV(*(x.astype(dtype) for x in run)) for run in (context, own))
+        return reference.causal(queries.astype(dtype), [past], chunk, scoring, form.window)
+
+    # MLX's own bfloat16 attention, which some back ends use, rounds by nearly as much as is allowed.
+    if not (_close(found, plainly(mx.float32)) or _close(found, plainly(form.dtype))):
         return "attends to a prompt unlike the reference"
     return None
 
