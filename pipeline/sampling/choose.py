@@ -6,6 +6,9 @@ draw from the nucleus. One pass over the row tells whether a token lies in it, a
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -59,16 +62,34 @@ class Chooser:
         return _choose(logits, settings, keys, *self._work[slots].max(axis=0).tolist())
 
 
-# Only what passes over whole rows is compiled: on CUDA each fused kernel takes several seconds to build.
-@mx.compile
-def _weigh(logits: mx.array, highest: mx.array, coldness: mx.array, min_p: mx.array, lowest: mx.array) -> mx.array:
-    weights = mx.exp((logits.astype(mx.float32) - highest) * coldness)
-    return mx.where((weights >= min_p) & (logits >= lowest), weights, 0.0)
+def _over_rows(function: Callable[..., Any]) -> Callable[..., mx.array]:
+    """For a pass over whole rows, written for `xp`: MLX compiled on a GPU, and on a CPU NumPy, which is vectorized.
+
+    Nothing else is compiled, since on CUDA each fused kernel takes several seconds to build.
+    """
+    compiled = mx.compile(partial(function, mx))
+
+    def run(*arrays: mx.array) -> mx.array:
+        if mx.default_device() == mx.gpu:
+            return compiled(*arrays)
+        floats = [array.astype(mx.float32) for array in arrays]
+        mx.eval(floats)
+        with np.errstate(all="ignore"):
+            return mx.array(function(np, *map(np.asarray, floats)))
+
+    return run
 
 
-@mx.compile
-def _heavier(weights: mx.array, pivot: mx.array) -> mx.array:
-    return mx.where(weights > pivot, weights, 0.0)
+@_over_rows
+def _weigh(xp: Any, logits: Any, highest: Any, coldness: Any, min_p: Any, lowest: Any) -> Any:
+    weights = xp.exp((logits.astype(xp.float32) - highest) * coldness)
+    return xp.where((weights >= min_p) & (logits >= lowest), weights, 0.0)
+
+
+@_over_rows
+def _heavier(xp: Any, weights: Any, pivot: Any) -> Any:
+    """The sum of each row's weights above its pivot."""
+    return xp.sum(weights * (weights > pivot), axis=1, keepdims=True)
 
 
 def _choose(logits: mx.array, settings: mx.array, keys: mx.array, ranked: int, proposals: int, sort: int) -> mx.array:
@@ -109,7 +130,7 @@ def _first_in_nucleus(weights: mx.array, tokens: mx.array, limit: mx.array) -> t
     last = tokens.shape[1] - 1
 
     def is_inside(pivot: mx.array) -> mx.array:
-        return _heavier(weights, pivot).sum(axis=1, keepdims=True) < limit
+        return _heavier(weights, pivot) < limit
 
     place, stride = mx.array(last // 2), (last + 2) // 2
     pivot = ascending[:, last // 2, None]
