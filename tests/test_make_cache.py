@@ -9,6 +9,7 @@ from engine_support import LLAMA, ROUNDING, VOCAB, save_model, stepwise
 from mlx_lm.utils import load_model
 
 from pipeline.kv import make_cache
+from pipeline.kv.backends.reference import Reference
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +31,25 @@ def test_any_mix_of_chunks_and_steps_gives_the_models_own_logits(model, codec, b
     cuts = [0, 2, 3, 66, 67, 68, 69, 170, 171, 300]
     parts = [model(batch[:, start:end], cache=cache) for start, end in pairwise(cuts)]
     assert gap(mx.concatenate(parts, axis=1), model(batch)) < bound
+
+
+def test_a_16_bit_model_takes_float32_embeddings_as_a_vision_tower_may_give(tmp_path, monkeypatch):
+    model, row, given = load_model(save_model(tmp_path))[0], tokens(1, 80), []
+    model.set_dtype(mx.float16)
+
+    class Watched(Reference):
+        def write(self, store, fresh, *rest):
+            given.extend(fresh)
+            return super().write(store, fresh, *rest)
+
+        def causal(self, queries, context, own, *rest):
+            given.extend([queries, *own])
+            return super().causal(queries, context, own, *rest)
+
+    monkeypatch.setattr("pipeline.kv.standalone.choose_backend", lambda form: Watched())
+    wide = model.model.embed_tokens(row).astype(mx.float32)
+    assert gap(model(row, make_cache(model, "full"), wide), model(row, None, wide)) < 0.02
+    assert {x.dtype for x in given} == {mx.float16}
 
 
 def test_each_further_bit_comes_closer(model):

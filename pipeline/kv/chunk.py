@@ -55,7 +55,8 @@ def store_chunk(
     assert fresh is not None
     if rows is not None:
         fresh = KV(*(x[rows] for x in fresh))
-    return backend.write(store, fresh, lanes, base)
+    # Image features can turn a 16-bit model's activations to float32, and a kernel is compiled for one type.
+    return backend.write(store, fresh.astype(store.format.dtype), lanes, base)
 
 
 def attend_chunk(
@@ -70,11 +71,12 @@ def attend_chunk(
 ) -> mx.array:
     """The queries are those of the chunk's last tokens. `mask` (..., queries, chunk) takes the place of causality."""
     tokens, asked = own.keys.shape[2], queries.shape[2]
-    context, window = [], store.format.window
+    context, window, dtype = [], store.format.window, store.format.dtype
+    queries, own = queries.astype(dtype), own.astype(dtype)
     if past.exact is not None:
         if past.pages and not window:
             context.append(backend.expand(store, lanes[: len(past.exact.keys)], past.pages))
-        context.append(past.exact)
+        context.append(past.exact.astype(dtype))
     if mask is None:
         if asked < tokens:  # Gemma 4's last layers work only on the tokens whose logits are wanted.
             context.append(KV(*(x[:, :, :-asked] for x in own)))

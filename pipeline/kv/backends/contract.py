@@ -14,6 +14,9 @@ class KV(NamedTuple):
     keys: mx.array
     values: mx.array
 
+    def astype(self, dtype: mx.Dtype) -> "KV":
+        return KV(self.keys.astype(dtype), self.values.astype(dtype))
+
 
 class Scoring(NamedTuple):
     scale: float

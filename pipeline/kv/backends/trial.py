@@ -61,8 +61,7 @@ def _compare(backend: Backend, form: Format) -> str | None:
     found = backend.causal(queries, [context], own, scoring, form.window)
 
     def plainly(dtype: mx.Dtype) -> mx.array:
-        past, chunk = (KV(*(x.astype(dtype) for x in run)) for run in (context, own))
-        return reference.causal(queries.astype(dtype), [past], chunk, scoring, form.window)
+        return reference.causal(queries.astype(dtype), [context.astype(dtype)], own.astype(dtype), scoring, form.window)
 
     # MLX's own bfloat16 attention, which some back ends use, rounds by nearly as much as is allowed.
     if not (_close(found, plainly(mx.float32)) or _close(found, plainly(form.dtype))):
