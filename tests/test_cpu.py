@@ -25,6 +25,7 @@ from pipeline.cpu import fast
 from pipeline.cpu.arrays import computed, view
 from pipeline.cpu.linear import Finish, Weights
 from pipeline.cpu.simd import LANES
+from pipeline.models.model import Model
 
 SHAPE = {
     "hidden_size": 96,
@@ -79,6 +80,11 @@ def tuned_and_plain(model):
     plain.set_dtype(mx.float32)
     cpu.tune(model)
     return model, plain
+
+
+def test_a_tuned_models_size_is_that_of_its_packed_weights():
+    model, plain = tuned_and_plain(tiny())
+    assert 0.5 <= Model(model).nbytes / Model(plain).nbytes < 0.7
 
 
 @pytest.mark.parametrize("imports", ["mlx.core as mx, pipeline", "pipeline, mlx.core as mx"])

@@ -203,6 +203,27 @@ def test_an_image_that_rows_share_goes_through_the_tower_once(saved, picture_lin
     assert sum(batches) == 3
 
 
+def test_nothing_computed_before_memory_ran_out_is_used_again(saved, picture_lines, tmp_path, monkeypatch):
+    """On Metal a command buffer fails after its results have been handed out."""
+    forward, prefill, spoilt = towers.QwenTower._forward, PagedRunner.prefill, []
+
+    def spoiling(self, images):
+        spoilt.append(True)
+        return forward(self, images) * (len(spoilt) > 1)
+
+    def failing(self, batch):
+        sound = bool(spoilt)
+        prefill(self, batch)
+        if spoilt and not sound:
+            raise MemoryError
+
+    monkeypatch.setattr(towers.QwenTower, "_forward", spoiling)
+    monkeypatch.setattr(PagedRunner, "prefill", failing)
+    model = saved(save_vision_model, "qwen3_5", None)
+    _, rows = run_pictures(tmp_path, model, picture_lines, "sampling.n=2")
+    assert vision_gap(model, picture_lines, rows) < ROUNDING
+
+
 @pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "qwen3_5"])
 def test_make_cache_takes_any_mix_of_chunks_and_steps(saved, family):
     model = library_model(saved(save_text_model, family))

@@ -97,7 +97,7 @@ def _queue_of(row: Row, job: Job) -> Queue:
 def _reloaded(interrupted: list[Task], job: Job) -> list[Task]:
     """Take tasks off the list with their images loaded again, a few such at a time."""
     builders = {queue: PromptBuilder(job.checkpoint, queue.prompt, job.config.images) for queue in job.queues}
-    tasks, loaded = [], 0
+    tasks, loaded = list[Task](), 0
     while interrupted and loaded < _RELOADED_AT_ONCE and not (tasks and job.engine.singly):
         tasks.append(task := interrupted.pop())
         if task.request.images and not task.prompt.media:
