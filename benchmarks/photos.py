@@ -88,9 +88,9 @@ def save_model(folder: Path, shape: dict[str, Any]) -> Path:
     return folder
 
 
-def save_photos(folder: Path, count: int) -> list[str]:
+def save_photos(folder: Path, count: int, sizes: list[tuple[int, int]] = SIZES) -> list[str]:
     def save(number: int) -> str:
-        (width, height), path = SIZES[number % len(SIZES)], folder / f"{number}.jpg"
+        (width, height), path = sizes[number % len(sizes)], folder / f"{number}.jpg"
         blotches = np.random.default_rng(number).integers(0, 256, (height // 16, width // 16, 3), np.uint8)
         Image.fromarray(blotches).resize((width, height)).save(path, quality=90)
         return str(path)
@@ -131,7 +131,3 @@ def run(
     peer = mlx_vlm_seconds(model, photos[:peer_count], count, tokens)
     what = f"{count} photos of mixed sizes, SmolVLM-256M's shape, {tokens} tokens out"
     yield Result(what, "s", seconds["total"] - seconds["load"], peer, f"mlx-vlm, scaled from {peer_count} photos")
-
-
-if __name__ == "__main__":
-    print(*run())

@@ -7,14 +7,13 @@ threads, from its first written row to its last. A quick job gives the cost of a
 keeping in touch with a worker. The peer is the quick job with `executor=local`.
 """
 
-import json
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.command import stand_in_command, write_rows
 from benchmarks.result import Result
 from pipeline.job import Job
 from pipeline.records import Answer, Row
@@ -46,12 +45,10 @@ class MeteredWrite(Write):
 def cpu_seconds(count: int, *options: str) -> float:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        rows = ({"id": number, "prompt": f"{number}:" + " river" * WORDS_IN} for number in range(count))
-        (folder / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        job = [f"input={folder / 'in.jsonl'}", f"output={folder / 'out'}", "model=smollm2_135m", "~stages.prefill"]
-        job += ["stages.decode._target_=benchmarks.ray_overhead.StandIn"]
-        job += ["stages.write._target_=benchmarks.ray_overhead.MeteredWrite"]
-        printed = subprocess.check_output([sys.executable, "-m", "pipeline", *job, *options], text=True)
+        write_rows(folder, ({"id": number, "prompt": f"{number}:" + " river" * WORDS_IN} for number in range(count)))
+        metered = "stages.write._target_=benchmarks.ray_overhead.MeteredWrite"
+        command = stand_in_command(folder, "benchmarks.ray_overhead.StandIn", metered, *options)
+        printed = subprocess.check_output(command, text=True)
         return float(printed.partition("CPU seconds:")[2].split()[0])
 
 

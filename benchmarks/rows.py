@@ -9,23 +9,18 @@ Rows leave the stand-in out of order, so both runs end by rewriting the file. St
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
+from benchmarks.command import Cost, cost_of, stand_in_command, write_rows
+from benchmarks.result import Result
 from pipeline.job import Job
 from pipeline.records import Answer, Row
 
-
-class Cost(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    peak_bytes: int
+FEW, MANY = 100_000, 1_000_000
 
 
 class StandIn:
@@ -36,52 +31,51 @@ class StandIn:
                 yield row
 
 
-def write_input(path: Path, count: int) -> None:
-    with open(path, "w") as file:
-        for i in range(count):
-            row = {"id": f"question-{i}", "prompt": f"Name {i} rivers, longest first.", "topic": "rivers"}
-            print(json.dumps(row), file=file)
-
-
-def run_command(folder: Path, count: int) -> Cost:
-    options = [f"input={folder / 'in.jsonl'}", f"output={folder / 'out'}", "model=smollm2_135m"]
-    options += ["~stages.prefill", "stages.decode._target_=benchmarks.rows.StandIn"]
-    started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "pipeline", *options])
-    _, status, usage = os.wait4(process.pid, 0)
-    seconds = time.perf_counter() - started
-    if status or json.loads((folder / "out/summary.json").read_text())["rows"]["ok"] != count:
+def answer_all(folder: Path, count: int) -> Cost:
+    cost = cost_of(stand_in_command(folder, "benchmarks.rows.StandIn"))
+    if json.loads((folder / "out/summary.json").read_text())["rows"]["ok"] != count:
         sys.exit("the job did not answer every row")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Cost(seconds, usage.ru_utime + usage.ru_stime, peak)
+    return cost
 
 
 def measure(count: int) -> dict[str, Cost]:
+    rows = (
+        {"id": f"question-{i}", "prompt": f"Name {i} rivers, longest first.", "topic": "rivers"} for i in range(count)
+    )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_input(folder / "in.jsonl", count)
-        fresh = run_command(folder, count)
+        write_rows(folder, rows)
+        fresh = answer_all(folder, count)
         results = folder / "out/results.jsonl"
         os.truncate(results, results.stat().st_size * 9 // 10)
-        return {"fresh": fresh, "resumed": run_command(folder, count)}
+        return {"fresh": fresh, "resumed": answer_all(folder, count)}
+
+
+def run(few: int = FEW, many: int = MANY) -> Iterator[Result]:
+    small, large = measure(few), measure(many)
+    for kind in small:
+        what, peer = f"{many:,} rows with no engine, {kind}", f"our {few:,} rows"
+        each = (large[kind].cpu_seconds / many * 1e6, small[kind].cpu_seconds / few * 1e6)
+        yield Result(f"{what}, CPU time for a row", "µs", *each, peer)
+        yield Result(f"{what}, peak memory", "MB", large[kind].peak_bytes / 1e6, small[kind].peak_bytes / 1e6, peer)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rows", type=int, nargs=2, default=[100_000, 1_000_000], metavar=("FEW", "MANY"))
+    parser.add_argument("--rows", type=int, nargs=2, default=[FEW, MANY], metavar=("FEW", "MANY"))
     few, many = parser.parse_args().rows
     costs = {count: measure(count) for count in (few, many)}
 
     print("| run | rows | seconds | CPU seconds | rows/s | peak MB |\n|---|---|---|---|---|---|")
-    for run in ("fresh", "resumed"):
+    for kind in ("fresh", "resumed"):
         for count in (few, many):
-            seconds, cpu, peak = costs[count][run]
+            seconds, cpu, peak = costs[count][kind]
             cells = [f"{figure:,.0f}" for figure in (count, seconds, cpu, count / seconds, peak / 1e6)]
-            print("|", " | ".join([run, *cells]), "|")
-    for run in ("fresh", "resumed"):
-        small, large = costs[few][run], costs[many][run]
+            print("|", " | ".join([kind, *cells]), "|")
+    for kind in ("fresh", "resumed"):
+        small, large = costs[few][kind], costs[many][kind]
         print(
-            f"{run}: {many / few:g}x the rows, {large.cpu_seconds / small.cpu_seconds:.1f}x the CPU time, "
+            f"{kind}: {many / few:g}x the rows, {large.cpu_seconds / small.cpu_seconds:.1f}x the CPU time, "
             f"and {(large.peak_bytes - small.peak_bytes) / (many - few):.0f} bytes more for each added row"
         )
 

@@ -20,6 +20,7 @@ import numpy as np
 from mlx_lm.convert import convert as convert_uniformly
 from mlx_lm.utils import compute_bits_per_weight, dequantize_model, load_model
 
+from benchmarks.command import peak_bytes
 from benchmarks.result import Result
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.weights.convert import convert
@@ -98,8 +99,7 @@ def _uniform(checkpoint: Checkpoint, folder: Path, bits: int = 4) -> None:
 
 def _cost(quantize: Callable[[Checkpoint, Path], None], size: str, folder: Path) -> tuple[int, float, float]:
     quantize(_open(size), folder)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return peak, time.process_time(), _width(folder)
+    return peak_bytes(resource.getrusage(resource.RUSAGE_SELF)), time.process_time(), _width(folder)
 
 
 def _width(folder: Path) -> float:
@@ -126,7 +126,9 @@ if __name__ == "__main__":
             results = memory(size)
         case ["fidelity", size, *bits]:
             results = fidelity(size, [int(it) for it in bits] or [4])
-        case _:
+        case []:
             results = run()
+        case _:
+            sys.exit(__doc__)
     for result in results:
         print(result, flush=True)
