@@ -1,6 +1,5 @@
 """Loading a checkpoint's tokenizer or processor, without ever running code that came with it."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,17 +8,11 @@ from typing import Any, NoReturn
 from pipeline.errors import JobError, one_line
 
 
-def import_transformers() -> Any:
-    # Otherwise the import says that models will not work without PyTorch, which is not so here.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    import transformers
-
-    return transformers
-
-
 def load_tokenizer(folder: Path, name: str) -> Any:
     with _guarded(f"the tokenizer of {name}"):
-        return _usable(import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        from transformers import AutoTokenizer
+
+        return _usable(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
 
 
 def load_processor(folder: Path, name: str) -> Any:
@@ -55,8 +48,8 @@ def _guarded(what: str) -> Iterator[None]:
         refused = True  # mlx-vlm swallows the error, and fails later with another.
         raise PermissionError
 
-    logging = import_transformers().logging
     from transformers import dynamic_module_utils as remote_code
+    from transformers import logging
 
     fetch_code, verbosity = remote_code.get_cached_module_file, logging.get_verbosity()
     # Several of mlx-vlm's processors pass trust_remote_code=True whatever they are told.
