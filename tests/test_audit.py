@@ -8,9 +8,11 @@ import pytest
 import scipy.special
 from engine_support import ON_CPU, VOCAB, row, run, save_model, stepwise, words
 from family_support import save_vision_model
+from graph_support import generate, lines, save_graph, save_rows, topics
 from mlx_lm.utils import load_model
 from prompt_helpers import photo
 
+import pipeline
 from pipeline import JobError
 from pipeline.audit import measure
 from pipeline.kv import make_cache
@@ -109,6 +111,44 @@ def test_a_graph_is_audited_on_its_first_generations_prompt(tmp_path, model):
     stage = "{_target_: pipeline.stages.generate.Generate, sampling: {max_tokens: 5}}"
     graph = ["~stages.preprocess", "~stages.prefill", "~stages.decode", f"+stages.ask={stage}"]
     assert run(tmp_path, model, ROWS, *CODED, *graph, "audit.rows=2")[0]["audit"]["tokens"] == 10
+
+
+def test_later_generations_are_audited_on_the_prompts_that_uncompressed_answers_lead_to(tmp_path, model):
+    """The first prompts are too short to be coded, so alone they would show no loss."""
+    save_graph(
+        tmp_path,
+        {
+            "one": generate("{{ topic }}", n=2),
+            "keep": {"_target_": "pipeline.stages.keep.Keep", "when": "number != 1"},
+            "two": generate("{{ one * 30 }}", max_tokens=9),
+        },
+    )
+    rows = save_rows(tmp_path / "in.jsonl", ["broken", *topics(5)])
+    options = [f"input={rows}", f"model.path={model}", "stages=mine", *CODED, "audit.rows=3"]
+    found = pipeline.run([*options, f"output={tmp_path / 'out'}"], config_dir=str(tmp_path))["audit"]
+    assert (found["rows"], found["tokens"]) == (3, 3 * 6 + 2 * 9)
+
+    second = [row(line["fields"]["one"] * 30, 9) for line in lines(tmp_path / "out") if line["sample"] == 0][:2]
+    alone = run(tmp_path / "alone", model, second, *CODED, "audit.rows=2")[0]["audit"]
+    assert alone["kl"] > 1e-4
+    assert found["kl"] * found["tokens"] == pytest.approx(alone["kl"] * alone["tokens"], rel=0.01 if ON_CPU else 0.2)
+
+
+class DropShort:
+    def each_row(self, row):
+        if len(row.prompt.tokens) < 100:
+            row.drop("short")
+
+
+def test_rows_that_are_dropped_by_their_prompts_are_not_audited(tmp_path, model):
+    usual = {
+        name: {"_target_": f"pipeline.stages.{name}.{name.title()}"} for name in ("preprocess", "prefill", "decode")
+    }
+    short = {"_target_": f"{__name__}.DropShort"}
+    save_graph(tmp_path, {"preprocess": usual["preprocess"], "short": short} | usual)
+    options = [f"input={save_rows(tmp_path / 'in.jsonl', ROWS)}", f"output={tmp_path / 'out'}", f"model.path={model}"]
+    found = pipeline.run([*options, "stages=mine", *CODED, "audit.rows=4"], config_dir=str(tmp_path))["audit"]
+    assert (found["rows"], found["tokens"]) == (2, 20 + 7)
 
 
 def test_a_failed_audit_leaves_the_run_complete(tmp_path, model, monkeypatch):

@@ -111,6 +111,7 @@ def test_a_field_that_json_cannot_hold_fails_its_row(bench, body):
         (each_row("return False"), "returned False.*row.drop"),
         ("class Mine: pass", "needs a method each_row"),
         ("import no_such_module", "cannot load my_stages.Mine: No module named 'no_such_module'"),
+        ("class Other: pass", "cannot load my_stages.Mine: my_stages has no Mine"),
         ("class Mine(", r"cannot load my_stages.Mine: .*my_stages\.py, line 1"),
     ],
 )

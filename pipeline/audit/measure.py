@@ -11,9 +11,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+from pipeline.audit.prompts import each_generation
 from pipeline.audit.samplers import Forcing, Recording, Trace
-from pipeline.audit.trial import answer, copy_row, first_rows, release_engine, sampling_of
-from pipeline.config import CacheConfig
+from pipeline.audit.trial import answer, copy_row, release_engine, sampling_of
+from pipeline.config import CacheConfig, Config
 from pipeline.errors import JobError
 from pipeline.folder.files import disk_errors
 from pipeline.job import Job
@@ -27,25 +28,26 @@ _GROUP_MEDIA_BYTES = 256 << 20
 
 
 def measure(job: Job, folder: Path) -> dict[str, Any]:
-    """The means over every answer token, with how many rows and tokens went into them."""
+    """The means over every answer token of every generation, with how many rows and tokens went into them."""
     release_engine(job)
     count = min(job.config.audit.rows, job.input.count)
-    rows = tokens = agreed = 0
+    ids: set[str | int] = set()
+    tokens = agreed = 0
     kl = 0.0
-    with (
-        closing(first_rows(job, count)) as chosen,
-        tqdm(total=count, desc="Auditing", unit="row", leave=False, disable=None) as bar,
-    ):
-        for group in _groups(chosen, 4 * job.checkpoint.vocab_size):
-            for trace in _compare(job, group, folder):
-                rows, tokens = rows + 1, tokens + len(trace.kl)
-                kl, agreed = kl + sum(trace.kl.values()), agreed + sum(trace.agrees.values())
-            bar.update(len(group))
+    with closing(each_generation(job, count)) as generations:
+        for config, chosen in generations:
+            with tqdm(total=count, desc="Auditing", unit="row", leave=False, disable=None) as bar:
+                for group in _groups(chosen, 4 * job.checkpoint.vocab_size):
+                    for row, trace in _compare(job, config, group, folder):
+                        ids.add(row.id)
+                        tokens += len(trace.kl)
+                        kl, agreed = kl + sum(trace.kl.values()), agreed + sum(trace.agrees.values())
+                    bar.update(len(group))
     if not math.isfinite(kl):
         raise JobError("the model's logits are not finite")
     if not tokens:
         return {"kl": None, "top1": None, "rows": 0, "tokens": 0}
-    return {"kl": max(kl / tokens, 0.0), "top1": agreed / tokens, "rows": rows, "tokens": tokens}
+    return {"kl": max(kl / tokens, 0.0), "top1": agreed / tokens, "rows": len(ids), "tokens": tokens}
 
 
 def _groups(rows: Iterator[Row], token_bytes: int) -> Iterator[list[Row]]:
@@ -66,8 +68,8 @@ def _groups(rows: Iterator[Row], token_bytes: int) -> Iterator[list[Row]]:
         yield group
 
 
-def _compare(job: Job, rows: list[Row], folder: Path) -> list[Trace]:
-    """The traces of the rows that both caches could run."""
+def _compare(job: Job, config: Config, rows: list[Row], folder: Path) -> list[tuple[Row, Trace]]:
+    """The rows that both caches could run, with their traces."""
     # Beside the results, since the system's temporary folder is often memory.
     with disk_errors(folder), tempfile.TemporaryFile(dir=folder) as file:
         traces, offset = {}, 0
@@ -75,7 +77,7 @@ def _compare(job: Job, rows: list[Row], folder: Path) -> list[Trace]:
             traces[id(sampling_of(row))] = Trace(file, offset)
             offset += sampling_of(row).max_tokens * 4 * job.checkpoint.vocab_size
         teachers = [copy_row(row, sampling_of(row)) for row in rows]
-        answer(job, replace(job.config, cache=CacheConfig("full")), teachers, partial(Recording, traces))
+        answer(job, replace(config, cache=CacheConfig("full")), teachers, partial(Recording, traces))
 
         pupils = []
         for row, teacher in zip(rows, teachers, strict=True):
@@ -84,5 +86,5 @@ def _compare(job: Job, rows: list[Row], folder: Path) -> list[Trace]:
                 trace.tokens = teacher.answers[0].tokens
                 pupils.append(copy_row(row, Sampling(max_tokens=len(trace.tokens), ignore_eos=True)))
                 traces[id(sampling_of(pupils[-1]))] = trace
-        answer(job, job.config, pupils, partial(Forcing, traces))
-    return [traces[id(sampling_of(pupil))] for pupil in pupils if pupil.error is None]
+        answer(job, config, pupils, partial(Forcing, traces))
+    return [(pupil, traces[id(sampling_of(pupil))]) for pupil in pupils if pupil.error is None]

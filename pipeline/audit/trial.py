@@ -2,9 +2,8 @@
 
 import gc
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 
 import mlx.core as mx
 
@@ -15,15 +14,7 @@ from pipeline.records import Row
 from pipeline.sampling.batch import SamplingBatch
 from pipeline.sampling.options import Sampling
 from pipeline.stages.decode import Decode
-from pipeline.stages.graph import as_far_as_prompts, flow, opening
 from pipeline.stages.prefill import Prefill
-
-
-def first_rows(job: Job, count: int) -> Generator[Row, None, None]:
-    """The first rows that can run, answered already or not, with the prompts of the graph's first generation."""
-    trial = _beside(job, job.config)
-    with flow(as_far_as_prompts(trial.stages), trial) as rows:
-        yield from islice((row for row in rows if row.error is None), count)
 
 
 def sampling_of(row: Row) -> Sampling:
@@ -40,9 +31,9 @@ def copy_row(row: Row, sampling: Sampling) -> Row:
 
 def answer(job: Job, config: Config, rows: list[Row], sampler: Callable[..., SamplingBatch] = SamplingBatch) -> None:
     """Set each row's `answers` or `error`, with the job's model under `config`, and then free the engine."""
-    trial = _beside(job, config)
+    trial = beside(job, config)
     trial.engine = build_engine(job.model, job.checkpoint, config, trial.stats, sampler)
-    deque(Decode()(Prefill()(iter(rows), trial, (opening(job) or job).config.prompt), trial), maxlen=0)
+    deque(Decode()(Prefill()(iter(rows), trial), trial), maxlen=0)
     release_engine(trial)
 
 
@@ -52,7 +43,8 @@ def release_engine(job: Job) -> None:
     mx.clear_cache()
 
 
-def _beside(job: Job, config: Config) -> Job:
+def beside(job: Job, config: Config) -> Job:
+    """A job on the same model and input, with stages and figures of its own and no folder."""
     trial = Job(config)
     trial.checkpoint, trial.input = job.checkpoint, job.input
     return trial

@@ -78,7 +78,7 @@ class Generate:
         return Preprocess().run(rows, job, view.config.prompt, partial(self._request, view), ahead=self.first)
 
     def __call__(self, rows: Iterator[Row], job: Job) -> Iterator[Row]:
-        prompts = self.prompts(_branches(rows), job)
+        prompts = self.prompts(branches(rows), job)
         with closing(prompts), closing(Prefill()(prompts, job, self.view(job).config.prompt)) as turns:
             for branch in Decode()(turns, job):
                 if not isinstance(branch, _Branch) or (fork := branch.fork) is None:
@@ -118,7 +118,8 @@ class Generate:
         return row
 
 
-def _branches(rows: Iterator[Row]) -> Iterator[Row]:
+def branches(rows: Iterator[Row]) -> Iterator[Row]:
+    """What a generation prompts: a copy of each row for each of its answers so far."""
     for row in rows:
         if row.error is not None:
             yield row

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain, pairwise
+from itertools import chain, pairwise, takewhile
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -51,14 +51,17 @@ def generations(graph: Graph) -> Graph:
     return {name: stage for name, stage in graph.items() if isinstance(stage, Prefill | Generate)}
 
 
+def stages_before(name: str, graph: Graph) -> Graph:
+    return dict(takewhile(lambda item: item[0] != name, graph.items()))
+
+
 def as_far_as_prompts(graph: Graph) -> Graph:
-    """The stages up to the first prompts, which are all that can be checked without a model."""
-    before: Graph = {}
-    for name, stage in graph.items():
-        before[name] = stage.prompts if isinstance(stage, Generate) else stage
-        if name == "preprocess" or isinstance(stage, Generate):
-            return before
-    raise JobError("a check, an audit or a sweep needs a stage named preprocess, or a Generate stage")
+    """The stages up to the prompts that reach the first generation: all that can be checked without a model."""
+    for name, stage in generations(graph).items():
+        return stages_before(name, graph) | ({name: stage.prompts} if isinstance(stage, Generate) else {})
+    if "preprocess" not in graph:
+        raise JobError("a check or an audit needs a stage named preprocess, or a Generate stage")
+    return stages_before("preprocess", graph) | {"preprocess": graph["preprocess"]}
 
 
 def opening(job: Job) -> Job | None:
@@ -110,7 +113,10 @@ def _build_stage(name: str, options: Any) -> Stage:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        raise JobError(f"stages.{name}: cannot load {options['_target_']}: {one_line(cause)}") from error
+        module, _, attribute = str(options["_target_"]).rpartition(".")
+        # Hydra takes a name that its module lacks for a submodule, and says that the module is no package.
+        why = f"{module} has no {attribute}" if module in sys.modules else one_line(cause)
+        raise JobError(f"stages.{name}: cannot load {options['_target_']}: {why}") from error
     try:
         stage = build(**{key: value for key, value in options.items() if key != "_target_"})
     except Exception as error:  # Users' code, which may fail in any way.

@@ -45,7 +45,8 @@ class WarmJob(Job):
 
     def _rehearse(self) -> None:
         """Pay what is paid once in a process, which would otherwise fall on whichever job came first."""
-        from pipeline.audit.trial import answer, copy_row, first_rows, sampling_of
+        from pipeline.audit.prompts import first_config, first_rows
+        from pipeline.audit.trial import answer, copy_row, sampling_of
         from pipeline.kv.layout import EXACT
 
         rows: list[Row] = []
@@ -55,4 +56,4 @@ class WarmJob(Job):
             tokens = _TOKENS if rows else max(_TOKENS, EXACT + 2 - len(row.prompt.tokens))
             tokens = min(tokens, self.checkpoint.context_length - len(row.prompt.tokens))
             rows.append(copy_row(row, replace(sampling_of(row), max_tokens=tokens, ignore_eos=True, n=1)))
-        answer(self, self.config, rows)
+        answer(self, first_config(self), rows)
