@@ -46,6 +46,8 @@ def _leaders(entries: list[Entry]) -> list[tuple[str, str, Entry]]:
     """The job that leads on each figure, of those that answered every row."""
     whole = [entry for entry in entries if status(entry) == "done"]
     compressed = [entry for entry in whole if entry.config.cache.codec != "full"]
+    if any(entry.config.model != compressed[0].config.model for entry in compressed):
+        compressed = []  # KL is from each model's own uncompressed cache, so it ranks no models.
     leaders = []
     for title, words, figure, among in (
         ("Fastest", "{} tokens/s", SPEED, whole),

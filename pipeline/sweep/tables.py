@@ -10,7 +10,7 @@ from pipeline.sweep.figures import FIGURES, Figure, best_trade_offs, status
 
 _CELL_CHARACTERS = 40
 _DETAILS = {
-    "rows": ("total", "ok", "failed"),
+    "rows": ("total", "ok", "failed", "dropped"),
     "tokens": ("prompt", "completion"),
     "seconds": ("total", "load", "prefill", "decode"),
 }

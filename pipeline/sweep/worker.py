@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from pipeline.config import Config
 from pipeline.errors import JobError, one_line
+from pipeline.job import Job
 from pipeline.runner import run_job
 from pipeline.sweep.warm import Loaded, WarmJob
 
@@ -81,7 +82,11 @@ def _serve(pipe: Connection) -> None:
 
 def _attempt(config: Config, loaded: Loaded) -> dict[str, Any] | JobError | str:
     try:
-        return run_job(WarmJob(config, loaded))
+        if config.executor.name == "local":
+            return run_job(WarmJob(config, loaded))
+        loaded.model = None  # Ray's workers load their own, and need the memory.
+        gc.collect()
+        return run_job(Job(config))
     except JobError as error:
         return JobError(str(error))
     except Exception as error:
