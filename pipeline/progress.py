@@ -20,13 +20,12 @@ def show_progress(stats: Stats, total: int) -> Iterator[None]:
     terminal = sys.stderr.isatty()
     bar = tqdm(total=total, bar_format=FORMAT, smoothing=0, dynamic_ncols=True, leave=False, disable=not terminal)
     started, stop = time.monotonic(), threading.Event()
+    loaded_before = stats.seconds.load
 
     def draw() -> None:
         while not stop.wait(TERMINAL_SECONDS if terminal else LOG_SECONDS):
             rows, elapsed = stats.rows, time.monotonic() - started
-            notes = f"{stats.tokens.completion / max(elapsed - stats.seconds.load, 0.001):,.0f} tokens/s"
-            notes += f", {rows.failed:,} failed" if rows.failed else ""
-            notes += f", {rows.dropped:,} dropped" if rows.dropped else ""
+            notes = _notes(stats, elapsed - (stats.seconds.load - loaded_before))
             done = min(rows.ok + rows.failed + rows.dropped, total)
             # Resumed rows took no time, so they stay out of the rate that the time left follows from.
             if terminal:
@@ -44,3 +43,10 @@ def show_progress(stats: Stats, total: int) -> Iterator[None]:
         stop.set()
         thread.join()
         bar.close()
+
+
+def _notes(stats: Stats, working_seconds: float) -> str:
+    """What is not zero, so that no speed shows while the model loads or in a check."""
+    speed = stats.tokens.completion / max(working_seconds, 0.001)
+    figures = {"tokens/s": speed, "failed": stats.rows.failed, "dropped": stats.rows.dropped}
+    return ", ".join(f"{figure:,.0f} {name}" for name, figure in figures.items() if figure)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import pytest
@@ -11,11 +12,13 @@ from hypothesis import strategies as st
 from shell_support import Bench
 
 import pipeline
+from pipeline import progress
 from pipeline.cli import main
 from pipeline.compose import compose_config, expand_sweep
 from pipeline.config import CONF
 from pipeline.job import Job
 from pipeline.sampling.options import Sampling
+from pipeline.stats import Stats
 
 
 @pytest.fixture
@@ -150,6 +153,19 @@ def test_the_example_runs_into_a_dated_folder_and_leaves_nothing_else(bench):
     for summary in summaries:
         assert summary == json.loads((bench.folder / summary["output"] / "summary.json").read_text())
         assert summary["rows"]["ok"] == summary["rows"]["total"] > 0
+
+
+def test_the_speed_shown_ignores_loading_that_came_before_the_bar(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0.1)
+    stats = Stats()
+    stats.seconds.load, stats.tokens.completion, stats.rows.failed = 60.0, 10, 1
+    shown = ""
+    with progress.show_progress(stats, total=4):
+        while "\n" not in shown:
+            time.sleep(0.05)
+            shown += capsys.readouterr().err
+    assert "1/4 rows" in shown and "1 failed" in shown
+    assert int(shown.partition(" tokens/s")[0].split()[-1].replace(",", "")) <= 100
 
 
 def test_a_sweep_checks_every_job_first(bench):

@@ -63,7 +63,7 @@ def parse_line(line: str) -> dict[str, Any]:
     except UnicodeEncodeError as error:
         raise RowError("invalid_json", "the line has a \\u escape that is half of a character") from error
     except ValueError as error:
-        message = "the line has a number that does not fit in 64 bits; write it as a string"
+        message = "the line has Infinity or a number that does not fit in 64 bits; write it as a string"
         raise RowError("invalid_json", message) from error
     if too_deep:
         raise RowError("too_deep", f"the line nests deeper than the limit of {MAX_DEPTH} levels")
