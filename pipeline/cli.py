@@ -1,6 +1,7 @@
 """The command. It imports the rest only once there is a job, so that `--help` is quick."""
 
 import argparse
+import os
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -35,6 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             summaries = [run(arguments.overrides, config_dir=arguments.config_dir)]
     except JobError as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
+        return JOB_FAILED
+    except BrokenPipeError:  # As after `check=true | head`. Python would meet it again as it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print("error: a pipe was closed before the job ended", file=sys.stderr)
         return JOB_FAILED
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -168,6 +168,16 @@ def test_the_speed_shown_ignores_loading_that_came_before_the_bar(monkeypatch, c
     assert int(shown.partition(" tokens/s")[0].split()[-1].replace(",", "")) <= 100
 
 
+def test_a_check_survives_an_ascii_terminal_and_a_reader_that_leaves(bench, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    bench.write(*[{"prompt": ["é"]}] * 5000)
+    with bench.start("check=true", stdout=subprocess.PIPE) as job:
+        assert "\\xe9" in job.stdout.readline()
+        job.stdout.close()
+        assert job.stderr.read() == "error: a pipe was closed before the job ended\n"
+    assert job.returncode == 2
+
+
 def test_a_sweep_checks_every_job_first(bench):
     assert main(["-m", *bench.options("batch_size=1,0")]) == 2
     assert not bench.output.exists()
