@@ -205,6 +205,19 @@ def test_users_text_and_model_output_stay_text(bench, capsys):
     assert "\x1b" not in capsys.readouterr().out
 
 
+class Review:
+    def each_row(self, row):
+        row.fields["draft"] = f"about {row.input['prompt']}"
+        if row.input["prompt"] == "two":
+            row.drop("dull")
+
+
+def test_the_report_shows_what_stages_added_and_counts_what_they_dropped(bench):
+    assert main(["-m", *bench.options("batch_size=1,2", f"+stages.review._target_={__name__}.Review")]) == 0
+    assert [(line["rows_ok"], line["rows_dropped"]) for line in table(bench.output)] == [("1", "1")] * 2
+    assert "draft: about one\n\none" in Page(bench.output).text
+
+
 def finished(overrides, figures):
     entries = plan_entries(overrides, None)
     for entry, (speed, peak, kl, failed) in zip(entries, figures, strict=True):

@@ -51,22 +51,28 @@ def gather_samples(entries: list[Entry], parent: Path) -> list[Sample]:
             firsts = (record for record in map(json.loads, file) if not record.get("sample"))
             for row_id, asked, text in map(_read, islice(firsts, ROWS)):
                 samples.setdefault((row_id, asked), Sample(row_id, asked)).add(text, entry)
-    return sorted(samples.values(), key=lambda it: -sum(len(variant.entries) for variant in it.variants.values()))[
-        :ROWS
-    ]
+    ranked = sorted(samples.values(), key=lambda it: -sum(len(variant.entries) for variant in it.variants.values()))
+    return ranked[:ROWS]
 
 
 def _read(record: dict[str, Any]) -> tuple[str, str, str]:
     """A line's id, question and answer. An OpenAI Batch result does not repeat its question."""
     if "response" in record:
-        return str(record["custom_id"]), "", _cut(record["response"]["body"]["choices"][0]["message"]["content"])
+        choice = record["response"]["body"]["choices"][0]
+        return str(record["custom_id"]), "", _answer(choice["message"]["content"], choice)
     fields = {name: value for name, value in record["input"].items() if name not in ("id", "sampling")}
-    if list(fields) == ["prompt"]:
-        return str(record["id"]), _cut(str(fields["prompt"])), _cut(record["text"])
-    lines = (
-        f"{name}: {it if isinstance(it, str) else json.dumps(it, ensure_ascii=False)}" for name, it in fields.items()
-    )
-    return str(record["id"]), "\n".join(_cut(line, 600) for line in lines), _cut(record["text"])
+    asked = _cut(str(fields["prompt"])) if list(fields) == ["prompt"] else "\n".join(_labelled(fields, 600))
+    return str(record["id"]), asked, _answer(record["text"], record)
+
+
+def _answer(text: str, record: dict[str, Any]) -> str:
+    """After a graph's earlier answers, since its last may be no more than a verdict on them."""
+    return "\n\n".join([*_labelled(record.get("fields", {}), _CHARACTERS), _cut(text)])
+
+
+def _labelled(fields: dict[str, Any], length: int) -> list[str]:
+    texts = {name: it if isinstance(it, str) else json.dumps(it, ensure_ascii=False) for name, it in fields.items()}
+    return [_cut(f"{name}: {text}", length) for name, text in texts.items()]
 
 
 def _cut(text: str, length: int = _CHARACTERS) -> str:
