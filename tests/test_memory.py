@@ -54,7 +54,8 @@ def test_only_the_row_that_runs_out_alone_fails(model, tmp_path, monkeypatch):
     assert [finished.error and finished.error.code for finished in rows] == [None, "out_of_memory", None]
 
 
-def test_a_failure_that_the_device_reports_twice_is_survived(model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_failure_that_the_device_reports_twice_is_survived(model, tmp_path, monkeypatch, count):
     """Metal reports a failed command buffer at the next wait, and two steps are in flight."""
     step, steps, pending = PagedRunner.step, iter(range(10**6)), []
 
@@ -75,8 +76,8 @@ def test_a_failure_that_the_device_reports_twice_is_survived(model, tmp_path, mo
     monkeypatch.setattr(PagedRunner, "step", failing)
     for name in ("eval", "synchronize"):
         monkeypatch.setattr(mx, name, reporting(getattr(mx, name)))
-    summary, _ = run_raw(tmp_path, model, [row(words(9, n), 6) for n in range(4)])
-    assert summary["rows"]["ok"] == 4
+    summary, _ = run_raw(tmp_path, model, [row(words(9, n), 6) for n in range(count)], f"batch_size={count}")
+    assert summary["rows"]["ok"] == count
 
 
 @pytest.mark.parametrize("cache", ["full", "turboquant"])

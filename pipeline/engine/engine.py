@@ -144,7 +144,7 @@ class Engine:
         if budget.most_slots > 1:
             budget.retreat(pool.slots)
             log.warning("Out of memory: going on with at most %d rows at once.", budget.most_slots)
-        elif len(tasks) == 1:
+        elif self.singly and len(tasks) == 1:
             tasks[0].row.error = _too_large(tasks[0], "ran the device out of memory even alone")
         else:
             self.singly = True
