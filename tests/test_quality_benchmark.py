@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from engine_support import ROUNDING, VOCAB, save_model
+from engine_support import LLAMA, ROUNDING, VOCAB, save_model
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 from mlx_vlm.models.base import scaled_dot_product_attention
@@ -16,7 +16,8 @@ PROMPT = 120
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return load_model(save_model(tmp_path_factory.mktemp("llama")))[0]
+    # In a second layer the two ways' keys would differ by attention's rounding, which can tip a code.
+    return load_model(save_model(tmp_path_factory.mktemp("llama"), LLAMA | {"num_hidden_layers": 1}))[0]
 
 
 def tokens(steps):
