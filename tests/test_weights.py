@@ -98,7 +98,7 @@ def test_sensitivities_foretell_the_divergence_of_rounding_one_matrix(tmp_path, 
         assert 0.6 < divergence(foretold, Width(4, 64)) / actual < 1.6, path
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "gemma4_text"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "gemma4_text", "mamba2", "llama"])
 def test_mlx_lm_loads_what_mlx_quantized_at_the_width_asked_for(tmp_path, family, monkeypatch):
     monkeypatch.setattr(convert, "_SHARD_BYTES", 50_000)
     monkeypatch.setattr(sensitivity, "_PASSAGE_TOKENS", 16)
