@@ -23,6 +23,8 @@ from pipeline.runner import run_job
 from pipeline.sweep.warm import Loaded, WarmJob
 
 _GRACE_SECONDS = 10
+_INTERRUPT = signal.SIGUSR1
+"""Not SIGTERM, at which Ray prints what looks like a crash."""
 
 
 class Worker:
@@ -40,7 +42,8 @@ class Worker:
             code = process.exitcode or 0
             outcome = f"the job's process ended: {signal.strsignal(-code) if code < 0 else f'exit code {code}'}"
         except BaseException:
-            process.terminate()
+            if process.pid and process.is_alive():
+                os.kill(process.pid, _INTERRUPT)
             raise
         if isinstance(outcome, dict):
             return outcome
@@ -68,9 +71,9 @@ def _start() -> tuple[BaseProcess, Connection]:
 
 def _serve(pipe: Connection) -> None:
     """Answers each config with a summary, a JobError, or the words of any other failure."""
-    # Ctrl-C reaches both processes. The sweep passes it on as SIGTERM, so that it comes once.
+    # Ctrl-C reaches both processes. The sweep passes it on as another signal, so that it comes once.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(_INTERRUPT, signal.default_int_handler)
     tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a crash would leave behind with a warning.
     threading.Thread(target=_end_with_sweep, daemon=True).start()
     loaded = Loaded()
