@@ -20,6 +20,7 @@ from pipeline.kv.layout import EXACT, PAGE, window_pages
 from pipeline.kv.store import LENGTH, SLOT, TABLE, Store, make_lanes
 from pipeline.kv.survey import Survey, own_cache
 from pipeline.models.model import Model
+from pipeline.sampling.blocks import power_of_two
 
 
 class PagedRunner:
@@ -87,13 +88,13 @@ class PagedRunner:
         """A compiled step is traced for each width, so widths are few. Up to 64, padding costs next to nothing."""
         if not self._compiles:
             return count
-        whole = _power_of_two(count)
+        whole = power_of_two(count)
         unit = max(64, whole // 8) if whole > 64 else next(width for width in (1, 4, 16, 64) if width >= count)
         # Padding takes memory as a sequence does, and the budget allows for the pool's slots.
         return min(-(-count // unit) * unit, max(count, self._size.slots))
 
     def step(self, tokens: mx.array, lanes: np.ndarray) -> mx.array:
-        columns = TABLE + max(_power_of_two(lanes.shape[1] - TABLE), 16) if self._compiles else lanes.shape[1]
+        columns = TABLE + power_of_two(lanes.shape[1] - TABLE, least=16) if self._compiles else lanes.shape[1]
         padded = np.zeros((len(tokens), columns), np.int32)
         padded[: len(lanes), : lanes.shape[1]] = lanes
         state = self._states.arrange(padded[:, SLOT]) if self._found.state else []
@@ -159,7 +160,3 @@ class PagedRunner:
 
 def _repeated(state: State, rows: int) -> State:
     return [mx.broadcast_to(array, (rows, *array.shape[1:])) for array in state]
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << max(0, count - 1).bit_length()
