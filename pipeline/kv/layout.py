@@ -44,6 +44,11 @@ def window_pages(window: int) -> int:
     return window // PAGE + 1
 
 
+def table_column(page: np.ndarray, window: int | None) -> np.ndarray:
+    """Where in a sequence's page table a page is named."""
+    return page % window_pages(window) if window else page
+
+
 def exact_row(position: np.ndarray) -> np.ndarray:
     """Where in the exact block a token lies."""
     return np.where(position < ANCHORS, position, ANCHORS + (position - ANCHORS) % RING)
@@ -54,3 +59,21 @@ def exact_positions(coded: np.ndarray) -> np.ndarray:
     rows = np.arange(EXACT)
     oldest = page_start(coded)[:, None]
     return np.where(rows < ANCHORS, rows, oldest + (rows - oldest) % RING)
+
+
+def pages_to_code(lengths: np.ndarray, base: int, window: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The pages that a prefill to these (B,) lengths codes: the lane of each, and its number counted from `base`."""
+    lengths = lengths[:, None]
+    coded = coded_pages(lengths)
+    pages = np.arange(base, coded.max())
+    lane, index = np.nonzero((pages >= first_visible_page(lengths, window)) & (pages < coded))
+    return lane, index
+
+
+def exact_sources(lengths: np.ndarray, base: int) -> np.ndarray:
+    """(B,) lengths -> (B, EXACT): the token that fills each row of the exact block, or 0 for a row not yet reached.
+
+    Tokens are counted in a run of the anchors and then all from page `base` on.
+    """
+    positions = exact_positions(coded_pages(lengths))
+    return np.where(positions < ANCHORS, positions, positions - base * PAGE) * (positions < lengths[:, None])

@@ -11,7 +11,15 @@ from pipeline.kv.backends import choose_backend
 from pipeline.kv.backends.contract import KV, Backend, Scoring
 from pipeline.kv.chunk import Past, chunk_handle, store_chunk
 from pipeline.kv.format import Format
-from pipeline.kv.layout import ANCHORS, coded_pages, exact_row, first_visible_page, page_start, window_pages
+from pipeline.kv.layout import (
+    ANCHORS,
+    coded_pages,
+    exact_row,
+    first_visible_page,
+    page_start,
+    table_column,
+    window_pages,
+)
 from pipeline.kv.seam import Handle, SeamCache
 from pipeline.kv.store import Store, make_lanes
 from pipeline.kv.survey import Survey, own_cache, survey
@@ -107,7 +115,7 @@ class LayerCache(SeamCache):
         first = first_visible_page(past.length, self._window)
         if not self._window or past.exact is None or first == past.pages:
             return past
-        in_order = tables[:, np.arange(first, past.pages) % window_pages(self._window)]
+        in_order = tables[:, table_column(np.arange(first, past.pages), self._window)]
         lanes = mx.array(make_lanes(range(self._batch), past.length, in_order))
         sides = zip(past.exact, self._backend.expand(self._store, lanes, past.pages - first), strict=True)
         exact = KV(*(mx.concatenate([x[:, :, :ANCHORS], coded, x[:, :, ANCHORS:]], axis=2) for x, coded in sides))

@@ -16,13 +16,13 @@ from pipeline.kv.backends.numba_codec import LEVELS
 from pipeline.kv.backends.reference import join
 from pipeline.kv.format import Format
 from pipeline.kv.layout import (
-    ANCHORS,
     PAGE,
     coded_pages,
-    exact_positions,
     exact_row,
-    first_visible_page,
+    exact_sources,
     page_start,
+    pages_to_code,
+    table_column,
     window_pages,
 )
 from pipeline.kv.levels import boundaries, levels
@@ -57,15 +57,11 @@ class Numba:
 
     def write(self, store: Store, fresh: KV, lanes: mx.array, base: int) -> list[mx.array]:
         host, tokens = view(lanes), _floats(*fresh)
-        lengths = host[:, LENGTH, None]
-        coded = coded_pages(lengths)
-        pages = np.arange(base, coded.max())
-        lane, index = np.nonzero((pages >= first_visible_page(lengths, self._format.window)) & (pages < coded))
-        ids = host[lane, TABLE + pages[index] % self._circle]
+        lane, index = pages_to_code(host[:, LENGTH], base, self._format.window)
+        ids = host[lane, TABLE + table_column(base + index, self._format.window)]
         self._encode(store, (lane, page_start(index), ids), tokens, bits.FLOAT32)
 
-        positions = exact_positions(coded[:, 0])
-        rows = np.where(positions < ANCHORS, positions, positions - base * PAGE) * (positions < lengths)
+        rows = exact_sources(host[:, LENGTH], base)
         tasks = len(host) * self._format.heads
         kernels.hold(tasks, _words(store.exact), host, rows.astype(np.int32), *tokens, self._kind)
         return []
@@ -97,7 +93,7 @@ class Numba:
         coded = coded_pages(host[:, LENGTH])
         (due,) = np.nonzero(coded_pages(host[:, LENGTH] + 1) > coded)
         if len(due):
-            ids = host[due, TABLE + coded[due] % self._circle]
+            ids = host[due, TABLE + table_column(coded[due], form.window)]
             orders = (host[due, SLOT], exact_row(page_start(coded[due])), ids)
             self._encode(store, orders, (exact[:, :, 0], exact[:, :, 1]), self._kind)
         return _cast(computed(out), queries.dtype)

@@ -8,14 +8,15 @@ import numpy as np
 from pipeline.kv.backends.contract import KV, Scoring
 from pipeline.kv.format import saturate
 from pipeline.kv.layout import (
-    ANCHORS,
     PAGE,
     coded_pages,
     exact_positions,
     exact_row,
+    exact_sources,
     first_visible_page,
     page_start,
-    window_pages,
+    pages_to_code,
+    table_column,
 )
 from pipeline.kv.store import LENGTH, SLOT, TABLE, Store
 
@@ -33,18 +34,13 @@ class Reference:
 
     def write(self, store: Store, fresh: KV, lanes: mx.array, base: int) -> list[mx.array]:
         host = np.array(lanes)
-        coded = coded_pages(host[:, LENGTH])
-        candidates = np.arange(base, coded.max())
-        first = first_visible_page(host[:, LENGTH], store.format.window)
-        lane, index = np.nonzero((candidates >= first[:, None]) & (candidates < coded[:, None]))
+        lane, index = pages_to_code(host[:, LENGTH], base, store.format.window)
         if len(lane):
             rows = page_start(index)[:, None] + np.arange(PAGE)
             ids = _page_ids(store, host, lane, base + index)
             store.pages[ids] = store.format.encode(*(_gather(x, lane, rows) for x in fresh))
 
-        positions = exact_positions(coded)
-        held = positions < host[:, LENGTH, None]
-        rows = np.where(positions < ANCHORS, positions, positions - base * PAGE) * held
+        rows = exact_sources(host[:, LENGTH], base)
         block = mx.stack([_gather(x, np.arange(len(host)), rows) for x in fresh], axis=2)
         store.exact[lanes[:, SLOT]] = saturate(block, store.exact.dtype)
         return [store.pages, store.exact]
@@ -152,8 +148,7 @@ def _spans(store: Store, lanes: mx.array, pages: int) -> Iterator[range]:
 
 
 def _page_ids(store: Store, host: np.ndarray, lane: np.ndarray, page: np.ndarray) -> mx.array:
-    window = store.format.window
-    return mx.array(host[lane, TABLE + (page % window_pages(window) if window else page)])
+    return mx.array(host[lane, TABLE + table_column(page, store.format.window)])
 
 
 def _read(store: Store, ids: mx.array) -> KV:
