@@ -8,6 +8,7 @@ finished ones, so a queue holds at most a window of new rows, a window in the en
 from __future__ import annotations
 
 from collections import deque
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from pipeline.engine.sequence import Task
@@ -96,12 +97,13 @@ def _queue_of(row: Row, job: Job) -> Queue:
 
 def _reloaded(interrupted: list[Task], job: Job) -> list[Task]:
     """Take tasks off the list with their images loaded again, a few such at a time."""
-    builders = {queue: PromptBuilder(job.checkpoint, queue.prompt, job.config.images) for queue in job.queues}
+    # A builder copies the tokenizer, so one is made only for a queue that has images to load.
+    builder = cache(lambda queue: PromptBuilder(job.checkpoint, queue.prompt, job.config.images))
     tasks, loaded = list[Task](), 0
     while interrupted and loaded < _RELOADED_AT_ONCE and not (tasks and job.engine.singly):
         tasks.append(task := interrupted.pop())
         if task.request.images and not task.prompt.media:
-            (outcome,), loaded = builders[_queue_of(task.row, job)].build([task.request]), loaded + 1
+            (outcome,), loaded = builder(_queue_of(task.row, job)).build([task.request]), loaded + 1
             if isinstance(outcome, RowError):
                 task.row.error = outcome
             else:
