@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
     from pipeline.sampling.options import Sampling
 
+LEAST_LOGPROB = -9999.0
+"""OpenAI's stand-in for minus infinity, which JSON cannot hold."""
+
 CUT_SHORT_FIELD = "cut_short"
 """The field that names the earlier generations of an answer that `max_tokens` cut short."""
 

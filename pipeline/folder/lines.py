@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 from pipeline.errors import Dropped, RowError
 from pipeline.folder.flaws import flaws
 from pipeline.inputs.jsonl import finite_float, nests_too_deep
-from pipeline.records import Answer, Row, TokenLogprob
+from pipeline.records import LEAST_LOGPROB, Answer, Row, TokenLogprob
 
 BATCH_PREFIX = "batch_req_"
-LEAST_LOGPROB = -9999.0
-"""OpenAI's stand-in for minus infinity, which JSON cannot hold."""
 
 
 def _plain(value: Any) -> Any:

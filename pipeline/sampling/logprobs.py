@@ -3,12 +3,9 @@
 import mlx.core as mx
 import numpy as np
 
-from pipeline.records import TokenLogprob
+from pipeline.records import LEAST_LOGPROB, TokenLogprob
 from pipeline.sampling.blocks import BLOCK, best_blocks
 from pipeline.sampling.text import Vocabulary
-
-# JSON has no infinity, so the OpenAI API reports an impossible token as this.
-_IMPOSSIBLE = -9999.0
 
 
 class Logprobs:
@@ -43,7 +40,7 @@ class Logprobs:
         for token in set(tokens).difference(self._labels):
             piece = self._vocabulary.piece(token)
             self._labels[token] = piece.decode(errors="replace"), list(piece)
-        values = np.fmax(pairs[:, 1], _IMPOSSIBLE).tolist()
+        values = np.fmax(pairs[:, 1], LEAST_LOGPROB).tolist()
         entries = [TokenLogprob(*self._labels[t], value) for t, value in zip(tokens, values, strict=True)]
         stride = int(self._alternatives[slot]) + 1
         for start in range(0, len(entries), stride):
