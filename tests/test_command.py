@@ -9,7 +9,6 @@ from dataclasses import replace
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from shell_support import Bench
 
 import pipeline
 from pipeline import progress
@@ -19,14 +18,6 @@ from pipeline.config import CONF
 from pipeline.job import Job
 from pipeline.sampling.options import Sampling
 from pipeline.stats import Stats
-
-
-@pytest.fixture
-def bench(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    bench = Bench(tmp_path)
-    bench.write({"prompt": "one"}, {"prompt": "two"})
-    return bench
 
 
 @pytest.mark.parametrize("preset", sorted(CONF.glob("*/*.yaml")), ids=lambda path: path.stem)

@@ -11,7 +11,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from shell_support import ROOT, Bench, batch_line, read_jsonl
+from shell_support import ROOT, batch_line, read_jsonl
 
 from pipeline import JobError
 from pipeline.cli import main
@@ -21,14 +21,6 @@ from pipeline.sweep.entries import plan_entries
 from pipeline.sweep.figures import best_trade_offs
 from pipeline.sweep.run import run_sweep
 from pipeline.sweep.warm import Loaded, WarmJob
-
-
-@pytest.fixture
-def bench(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    bench = Bench(tmp_path)
-    bench.write({"prompt": "one"}, {"prompt": "two"})
-    return bench
 
 
 def table(folder):
