@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import mlx.core as mx
 
@@ -11,6 +12,7 @@ from benchmarks.sampling import SCHEMA
 from benchmarks.shapes import THREE_BITS, random_model
 from benchmarks.workloads import Workload, command_seconds, engine_cost, mlx_lm_cost, workload
 from pipeline.engine.device import current_device
+from pipeline.models import hub
 
 SHORT = workload(512, (64, 512), (32, 256))
 PREFIX = workload(256, (16, 128), (32, 128), prefixes=4, prefix=2048)
@@ -22,6 +24,8 @@ _TOKEN_BYTES = 16 * 2 * 8 * 64 * 2
 _RESERVED_BYTES = 5e9
 """The weights, and the work space of a prefill of `_PREFILL_TOKENS`."""
 _PREFILL_TOKENS = 8 * 2048
+_REAL_VOCABULARY = "HuggingFaceTB/SmolLM3-3B"
+"""Its tokenizer has Llama 3's 128,256 tokens. A mask costs several times more on real words than on made-up ones."""
 
 
 def mac_batches(work: Workload, memory_bytes: int) -> list[tuple[int, int]]:
@@ -62,21 +66,34 @@ def other_jobs() -> Iterator[Result]:
     yield against_mlx_lm("10,000 tiny rows", workload(10_000, (8, 24), (4, 12)), 1024, 512)
 
 
+def _endless(**properties: object) -> dict[str, object]:
+    """Options with a schema for more records than an answer has room for."""
+    record = SCHEMA | {"properties": properties, "required": list(properties)}
+    return {"schema": {"type": "array", "items": record, "minItems": 100}}
+
+
+# Random weights seldom close a string, so every one with a maxLength runs up to it, where masks cost the most.
+_FIELDS: Any = SCHEMA["properties"]
+_BOUNDED = {"type": "string", "maxLength": 60}
+SAMPLINGS = {
+    "A schema of free strings": _endless(**_FIELDS),
+    "A schema of numbers and choices": _endless(age=_FIELDS["age"], tags=_FIELDS["tags"], new={"type": "boolean"}),
+    "A schema with maxLength": _endless(**_FIELDS | {"name": _BOUNDED, "text": _BOUNDED}),
+    "Temperature": {"temperature": 0.8},
+    "Top-p": {"temperature": 0.8, "top_p": 0.9},
+    "Top-p with logprobs": {"temperature": 0.8, "top_p": 0.9, "logprobs": 5},
+}
+
+
 def sampling() -> Iterator[Result]:
-    engine, work = random_model("1B").engine(THREE_BITS), workload(64, (64, 64), (256, 256))
-    # Random weights seldom close a string. With maxLength every row keeps moving through the grammar.
-    text = {"type": "string", "maxLength": 60}
-    item = SCHEMA | {"properties": SCHEMA["properties"] | {"name": text, "text": text}}
-    kinds = {
-        "A schema with maxLength": {"schema": {"type": "array", "items": item, "minItems": 100}},
-        "A schema of free strings": {"schema": {"type": "array", "items": SCHEMA, "minItems": 100}},
-        "Top-p with logprobs": {"temperature": 0.8, "top_p": 0.9, "logprobs": 5},
-    }
+    model, work = random_model("1B"), workload(64, (64, 64), (256, 256))
+    checkpoint = replace(model.checkpoint, folder=hub.fetch_settings(_REAL_VOCABULARY))
+    engine = replace(model, checkpoint=checkpoint).engine(THREE_BITS)
 
     def seconds(options: dict[str, object]) -> float:
         """The first run also pays for what a job sets up once."""
         return min(engine_cost(replace(work, sampling=options), engine)[0] for _ in range(3))
 
     greedy = seconds({})
-    for name, options in kinds.items():
+    for name, options in SAMPLINGS.items():
         yield Result(f"{name}, 64 rows of 256 out", "s", seconds(options), greedy, "our greedy")

@@ -1,7 +1,7 @@
 """A byte-level BPE tokenizer of any size, built in memory, for benchmarks on models with random weights.
 
 The text "w17 w905" is one token a word, so a prompt can be given an exact length. The vocabulary also has
-every single byte, pieces of JSON and made-up words, so that a schema's masks cost what they do on a real one.
+every single byte, pieces of JSON and made-up words, so that an answer can follow a schema.
 """
 
 import itertools

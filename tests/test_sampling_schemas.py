@@ -3,10 +3,12 @@ import json
 import jsonschema
 import numpy as np
 import pytest
+from llguidance import LLParserLimits
 from sampling_helpers import END, VOCAB, generate, new_batch, noise, scripted, tokenizer
 
 from benchmarks.sampling import SCHEMA
 from pipeline.errors import RowError
+from pipeline.sampling import matchers
 from pipeline.sampling.batch import SamplingBatch
 
 SCHEMAS = [
@@ -103,3 +105,29 @@ def test_a_repeated_key_does_not_count_towards_min_properties():
     schema = {"type": "object", "minProperties": 2}
     with pytest.raises(RowError, match='"a"'):
         generate([{"schema": schema}], scripted(tokenizer().encode('{"a": 1, "a": 2}')))
+
+
+# Its lexer must remember which of the last 17 letters came from the first half of the alphabet.
+MANY_STATES = {"type": "string", "pattern": "^[a-z]*[a-m][a-z]{16}$"}
+
+
+def letters(row, step):
+    return noise(row, step) + 20.0 * (np.arange(VOCAB) == tokenizer().convert_tokens_to_ids('"'))
+
+
+@pytest.mark.parametrize("lanes", [1, 3, 20])
+def test_rows_that_together_pass_a_limit_of_llguidance_get_their_own_answers(lanes, monkeypatch):
+    options = [{"schema": MANY_STATES}] * 40
+    expected = generate(options, letters, lanes=lanes)
+    monkeypatch.setattr(matchers, "_LIMITS", LLParserLimits(max_lexer_states=600))
+    assert generate(options, letters, lanes=lanes) == expected
+    for answer in expected:
+        jsonschema.validate(json.loads(answer.text), MANY_STATES)
+
+
+def test_a_row_that_passes_a_limit_alone_fails_and_the_next_does_not(monkeypatch):
+    monkeypatch.setattr(matchers, "_LIMITS", LLParserLimits(max_lexer_states=600))
+    batch, options = new_batch(1), [{"schema": MANY_STATES, "max_tokens": 2000}]
+    with pytest.raises(RowError, match="too many states"):
+        generate(options, lambda row, step: 2 * noise(row, step) - letters(row, step), batch=batch)
+    assert generate(options, letters, batch=batch)[0].finish_reason == "stop"

@@ -1,0 +1,140 @@
+"""Where each answer stands in its JSON Schema, and which tokens may come next, by llguidance.
+
+Copies of a matcher share its lexer, which learns the grammar's states as it meets them. They also share its lock and
+its limits, so a schema's rows are spread over several lexers, and a row whose lexer gives out starts again on its own.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.hf import from_tokenizer
+from llguidance.numpy import fill_next_token_bitmask_par
+from xxhash import xxh3_128_intdigest
+
+from pipeline.errors import RowError
+from pipeline.sampling.grammar import schema_grammar
+
+_SLICE_LENGTHS = (2, 4, 6, 8, 10, 14, 20, 30)
+_LIMITS = LLParserLimits(verbose_errors=False)
+_MOST_LEXERS, _ROWS_A_LEXER = 16, 4
+"""A schema gets another lexer only while each that it has serves this many rows."""
+
+
+class Mask(NamedTuple):
+    digest: int
+    words: np.ndarray
+    """uint32, a bit a token."""
+
+
+@dataclass(slots=True, eq=False)
+class _Lexer:
+    start: LLMatcher
+    mask: Mask
+    rows: int = 0
+    failed: bool = False
+
+
+@dataclass(slots=True)
+class Constraint:
+    schema: str
+    lexer: _Lexer
+    matcher: LLMatcher
+    mask: Mask
+    tokens: list[int] = field(default_factory=list)
+    replayed: bool = False
+
+    def is_complete(self, text: str) -> bool:
+        """Whether the answer is a whole, valid value. Raises RowError if it broke the schema."""
+        _raise_if_failed(self.matcher)
+        complete = self.matcher.is_stopped() and self.matcher.is_accepting()
+        # A grammar counts a key each time it is written, and a parser only once.
+        if complete and '"minProperties"' in self.schema:
+            json.loads(text, object_pairs_hook=_raise_if_repeated, parse_int=str)
+        return complete
+
+
+class Matchers:
+    """One thread may `advance` while another opens and closes constraints."""
+
+    def __init__(self, tokenizer: Any, size: int, end_tokens: Collection[int]) -> None:
+        self._hf_tokenizer, self._size, self._end_tokens = tokenizer, size, sorted(end_tokens)
+        self._lexers_of = lru_cache(maxsize=64)(lambda schema: list[_Lexer]())
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        # llguidance admits a slice of the vocabulary at once. Its own are too coarse near a string's maxLength.
+        spaces, *_, text = LLTokenizer.json_slices()
+        slices = [spaces, *(f"{text.removesuffix('+')}{{1,{length}}}" for length in _SLICE_LENGTHS), text]
+        return from_tokenizer(self._hf_tokenizer, self._size, self._end_tokens or None, slices=slices)
+
+    @cached_property
+    def _executor(self) -> LLExecutor:
+        return LLExecutor()
+
+    def open(self, schema: str) -> Constraint:
+        """For a new answer. Raises RowError if the schema cannot be enforced."""
+        lexers = self._lexers_of(schema)
+        lexers[:] = [lexer for lexer in lexers if not lexer.failed]
+        if len(lexers) < _MOST_LEXERS and all(lexer.rows >= _ROWS_A_LEXER for lexer in lexers):
+            start = self._compile(schema)
+            (mask,) = self._next_masks([start])
+            _raise_if_failed(start)
+            lexers.append(_Lexer(start, mask))
+        lexer = min(lexers, key=lambda lexer: lexer.rows)
+        lexer.rows += 1
+        return Constraint(schema, lexer, lexer.start.deep_copy(), lexer.mask)
+
+    def close(self, constraint: Constraint) -> None:
+        constraint.lexer.rows -= 1
+
+    def advance(self, constraints: list[Constraint], tokens: list[int]) -> list[bool]:
+        """Feed each its token and renew its mask. Returns whether each has stopped."""
+        # A thread takes a run of neighbours, so in this order threads seldom want the same lexer.
+        pairs = sorted(zip(constraints, tokens, strict=True), key=lambda pair: id(pair[0].lexer))
+        self._executor.consume_token_par([(constraint.matcher, token) for constraint, token in pairs])
+        masks = self._next_masks([constraint.matcher for constraint, _ in pairs])
+        for (constraint, token), mask in zip(pairs, masks, strict=True):
+            constraint.tokens.append(token)
+            constraint.mask = mask
+            if constraint.matcher.is_error() and not constraint.replayed:
+                self._replay(constraint)
+        return [constraint.matcher.is_stopped() for constraint in constraints]
+
+    def _replay(self, constraint: Constraint) -> None:
+        """Go through the answer so far on a lexer of its own, so that it fails only if it would have failed alone."""
+        constraint.lexer.failed = constraint.replayed = True
+        matcher = constraint.matcher = self._compile(constraint.schema)
+        for token in constraint.tokens:
+            matcher.compute_bitmask()  # Each mask renews the lexer's allowance of work.
+            matcher.consume_token(token)
+        (constraint.mask,) = self._next_masks([matcher])
+
+    def _compile(self, schema: str) -> LLMatcher:
+        try:
+            return LLMatcher(self._tokenizer, schema_grammar(schema), log_level=0, limits=_LIMITS)
+        except ValueError as error:
+            raise RowError("schema_failed", str(error)) from error
+
+    def _next_masks(self, matchers: list[LLMatcher]) -> list[Mask]:
+        words = np.empty((len(matchers), self._size // 32), np.int32)
+        fill_next_token_bitmask_par(self._executor, [(m, row) for row, m in enumerate(matchers)], words)
+        return [Mask(xxh3_128_intdigest(row.data), row) for row in words.view(np.uint32)]
+
+
+def _raise_if_failed(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        cause = " ".join(matcher.get_error().split())[:400]
+        raise RowError("schema_failed", f"the answer could not be held to the schema: {cause}")
+
+
+def _raise_if_repeated(pairs: list[tuple[str, Any]]) -> None:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            message = f"the answer repeats the key {json.dumps(key)}, and its schema has minProperties"
+            raise RowError("schema_failed", message)
