@@ -38,8 +38,8 @@ class Thinking:
         reasoning = None
         # A schema holds from the first token, so all of such an answer is its text.
         if request.sampling.schema is None:
-            opened = opens_thought(self.tokenizer.decode(prompt.tokens[-_PROMPT_END:].tolist()), self.marks)
-            reasoning, answer.text = split_thinking(answer.text, self.marks, opened)
+            end = self.tokenizer.decode(prompt.tokens[-_PROMPT_END:].tolist(), clean_up_tokenization_spaces=False)
+            reasoning, answer.text = split_thinking(answer.text, self.marks, opens_thought(end, self.marks))
         # Never null, or a reader that takes a column's type from the first rows would fail on a later thought.
         answer.reasoning = reasoning or ""
 
