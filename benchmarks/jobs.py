@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
+from statistics import median
 from typing import Any
 
 import mlx.core as mx
@@ -90,10 +91,9 @@ def sampling() -> Iterator[Result]:
     checkpoint = replace(model.checkpoint, folder=hub.fetch_settings(_REAL_VOCABULARY))
     engine = replace(model, checkpoint=checkpoint).engine(THREE_BITS)
 
-    def seconds(options: dict[str, object]) -> float:
-        """The first run also pays for what a job sets up once."""
-        return min(engine_cost(replace(work, sampling=options), engine)[0] for _ in range(3))
-
-    greedy = seconds({})
-    for name, options in SAMPLINGS.items():
-        yield Result(f"{name}, 64 rows of 256 out", "s", seconds(options), greedy, "our greedy")
+    # A host's speed drifts, so the kinds take turns. The first round pays for what a job sets up once.
+    kinds = [replace(work, sampling=options) for options in ({}, *SAMPLINGS.values())]
+    rounds = [[engine_cost(kind, engine)[0] for kind in kinds] for _ in range(6)]
+    greedy, *others = map(median, zip(*rounds[1:], strict=True))
+    for name, seconds in zip(SAMPLINGS, others, strict=True):
+        yield Result(f"{name}, 64 rows of 256 out", "s", seconds, greedy, "our greedy")

@@ -19,11 +19,15 @@ from xxhash import xxh3_128_intdigest
 
 from pipeline.errors import RowError
 from pipeline.sampling.grammar import schema_grammar
+from pipeline.sampling.strings import Ruler, bounds_only_lengths
 
 _SLICE_LENGTHS = (2, 4, 6, 8, 10, 14, 20, 30)
 _LIMITS = LLParserLimits(verbose_errors=False)
 _MOST_LEXERS, _ROWS_A_LEXER = 16, 4
 """A schema gets another lexer only while each that it has serves this many rows."""
+_MOST_REMEMBERED = 2048
+_REFUEL_TOKENS = 16
+"""Only computing a mask renews a lexer's allowance of work, so a row in a long string computes one this often."""
 
 
 class Mask(NamedTuple):
@@ -36,6 +40,7 @@ class Mask(NamedTuple):
 class _Lexer:
     start: LLMatcher
     mask: Mask
+    bounds_only_lengths: bool
     rows: int = 0
     failed: bool = False
 
@@ -48,6 +53,9 @@ class Constraint:
     mask: Mask
     tokens: list[int] = field(default_factory=list)
     replayed: bool = False
+    string: int | None = None
+    """The digest of the first mask in this string that had `room`."""
+    room: int = 0
 
     def is_complete(self, text: str) -> bool:
         """Whether the answer is a whole, valid value. Raises RowError if it broke the schema."""
@@ -65,6 +73,7 @@ class Matchers:
     def __init__(self, tokenizer: Any, size: int, end_tokens: Collection[int]) -> None:
         self._hf_tokenizer, self._size, self._end_tokens = tokenizer, size, sorted(end_tokens)
         self._lexers_of = lru_cache(maxsize=64)(lambda schema: list[_Lexer]())
+        self._in_strings: dict[tuple[int | None, int], Mask] = {}
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -72,6 +81,10 @@ class Matchers:
         spaces, *_, text = LLTokenizer.json_slices()
         slices = [spaces, *(f"{text.removesuffix('+')}{{1,{length}}}" for length in _SLICE_LENGTHS), text]
         return from_tokenizer(self._hf_tokenizer, self._size, self._end_tokens or None, slices=slices)
+
+    @cached_property
+    def _ruler(self) -> Ruler:
+        return Ruler(self._tokenizer, max(map(len, self._hf_tokenizer.get_vocab())))
 
     @cached_property
     def _executor(self) -> LLExecutor:
@@ -85,7 +98,7 @@ class Matchers:
             start = self._compile(schema)
             (mask,) = self._next_masks([start])
             _raise_if_failed(start)
-            lexers.append(_Lexer(start, mask))
+            lexers.append(_Lexer(start, mask, bounds_only_lengths(schema)))
         lexer = min(lexers, key=lambda lexer: lexer.rows)
         lexer.rows += 1
         return Constraint(schema, lexer, lexer.start.deep_copy(), lexer.mask)
@@ -95,16 +108,44 @@ class Matchers:
 
     def advance(self, constraints: list[Constraint], tokens: list[int]) -> list[bool]:
         """Feed each its token and renew its mask. Returns whether each has stopped."""
-        # A thread takes a run of neighbours, so in this order threads seldom want the same lexer.
-        pairs = sorted(zip(constraints, tokens, strict=True), key=lambda pair: id(pair[0].lexer))
-        self._executor.consume_token_par([(constraint.matcher, token) for constraint, token in pairs])
-        masks = self._next_masks([constraint.matcher for constraint, _ in pairs])
-        for (constraint, token), mask in zip(pairs, masks, strict=True):
+        unknown = []
+        for constraint, token in zip(constraints, tokens, strict=True):
+            constraint.matcher.consume_token(token)
             constraint.tokens.append(token)
+            if not (constraint.lexer.bounds_only_lengths and self._recall(constraint)):
+                unknown.append(constraint)
+        # A thread takes a run of neighbours, so in this order threads seldom want the same lexer.
+        unknown.sort(key=lambda constraint: id(constraint.lexer))
+        masks = self._next_masks([constraint.matcher for constraint in unknown]) if unknown else []
+        for constraint, mask in zip(unknown, masks, strict=True):
             constraint.mask = mask
-            if constraint.matcher.is_error() and not constraint.replayed:
-                self._replay(constraint)
+            if constraint.matcher.is_error():
+                if not constraint.replayed:
+                    self._replay(constraint)
+            elif constraint.room:
+                self._remember(constraint)
         return [constraint.matcher.is_stopped() for constraint in constraints]
+
+    def _recall(self, constraint: Constraint) -> bool:
+        """Find its place in a string, and take the mask of that place if it is known."""
+        constraint.room = self._ruler.room(constraint.matcher)
+        if self._ruler.may_end_string(constraint.tokens[-1]):
+            constraint.string = None
+        mask = self._in_strings.get((constraint.string, constraint.room))
+        refuels = constraint.room == self._ruler.length and len(constraint.tokens) % _REFUEL_TOKENS == 0
+        if mask is None or refuels:
+            return False
+        constraint.mask = mask
+        return True
+
+    def _remember(self, constraint: Constraint) -> None:
+        digest, words = constraint.mask
+        if constraint.string is None:
+            constraint.string = digest
+        if len(self._in_strings) >= _MOST_REMEMBERED:
+            self._in_strings.clear()
+        # A view would keep the whole batch's masks alive.
+        self._in_strings[constraint.string, constraint.room] = Mask(digest, words.copy())
 
     def _replay(self, constraint: Constraint) -> None:
         """Go through the answer so far on a lexer of its own, so that it fails only if it would have failed alone."""

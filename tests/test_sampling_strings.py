@@ -1,0 +1,109 @@
+"""Masks that are reused inside strings, against llguidance's own mask at every step."""
+
+import itertools
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+from llguidance import LLParserLimits
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from pipeline.sampling import matchers
+from pipeline.sampling.blocks import padded_size
+from pipeline.sampling.matchers import Matchers
+from pipeline.sampling.text import byte_alphabet
+
+# Tokens of up to three of these cross every border: of a string, an escape and a character.
+PARTS = [b"a", b"b", b"aaa", b"~", b'"', b",", b":", b"}", b"]", b"\\", b"u00", b"\xc3", b"\xa9"]
+
+
+@cache
+def tokenizer():
+    letters = {byte: letter for letter, byte in byte_alphabet().items()}
+    pieces = [bytes([byte]) for byte in range(256)]
+    pieces += [b"".join(parts) for count in (1, 2, 3) for parts in itertools.product(PARTS, repeat=count)]
+    names = dict.fromkeys(["<e>", *("".join(map(letters.get, piece)) for piece in pieces)])
+    backend = Tokenizer(models.BPE({name: number for number, name in enumerate(names)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<e>")
+
+
+def new_matchers():
+    return Matchers(tokenizer(), padded_size(len(tokenizer())), {0})
+
+
+def text(most, **more):
+    return {"type": "string", "maxLength": most, **more}
+
+
+def record(**fields):
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+
+def walk(pool, schema, rows=24, steps=40):
+    """Checks each mask of some random answers, and returns the share that came from memory."""
+    rng = np.random.default_rng(0)
+    names = tokenizer().convert_ids_to_tokens(range(len(tokenizer())))
+    # The few tokens that keep a literal alive must be drawn often, and strings must last.
+    weights = np.array([300.0 if name in ("a", "b", "~") else 0.2 if '"' in name else 1.0 for name in names])
+    running, recalled = [pool.open(json.dumps(schema)) for _ in range(rows)], []
+    for _ in range(steps):
+        tokens = []
+        for constraint in running:
+            words = constraint.mask.words
+            assert constraint.matcher.deep_copy().compute_bitmask()[: words.nbytes] == words.tobytes()
+            chances = weights * np.unpackbits(words.view(np.uint8), bitorder="little")[: len(names)]
+            tokens.append(int(rng.choice(len(names), p=chances / chances.sum())))
+        stopped = pool.advance(running, tokens)
+        recalled += [constraint.mask.words.base is None for constraint in running]
+        running = list(itertools.compress(running, np.logical_not(stopped)))
+    return np.mean(recalled)
+
+
+REUSED = {
+    "one string": text(30),
+    "two limits": record(a=text(12), b=text(25)),
+    "least lengths": record(a=text(30, minLength=12), b=text(30, minLength=15)),
+    "other keys": {"type": "object", "properties": {"aaaab": text(20), "ab": {"type": "integer"}}},
+    "other values": {"type": "object", "properties": {"ab": {"const": 1}}, "additionalProperties": text(20)},
+    "or null": record(a={"anyOf": [text(20), {"type": "null"}]}, b=text(20) | {"type": ["string", "null"]}),
+    "a list": {"type": "array", "items": text(15), "minItems": 2, "maxItems": 3},
+    "beside others": record(a={"enum": ["", "ab", "bab"]}, b={"type": "string"}, c=text(20)),
+    "both limits": {"allOf": [text(40), {"$ref": "#/$defs/short"}], "$defs": {"short": text(20)}},
+}
+COMPUTED = {
+    "a pattern": text(20, pattern="^(.*a)?$"),
+    "a format": record(a=text(20, format="email")),
+    "patterned keys": {"type": "object", "patternProperties": {"^.{0,9}$": text(9)}, "additionalProperties": False},
+    "a longer literal": {"anyOf": [text(6), {"enum": ["abababababab", "babababababa"]}]},
+    "two records": {"anyOf": [record(a=text(6)), record(a=text(20), b={"const": 1})]},
+    "the filler in literals": text(9, enum=["", "a~~a", "b~~b"]),
+}
+
+
+@pytest.mark.parametrize("name", REUSED)
+def test_a_reused_mask_is_the_one_that_llguidance_computes(name):
+    assert walk(new_matchers(), REUSED[name]) > 0.02
+
+
+@pytest.mark.parametrize("name", COMPUTED)
+def test_no_mask_is_reused_where_the_text_of_a_string_matters(name):
+    assert walk(new_matchers(), COMPUTED[name]) == 0
+
+
+def test_schemas_share_a_memory_that_stays_small(monkeypatch):
+    monkeypatch.setattr(matchers, "_MOST_REMEMBERED", 30)
+    pool = new_matchers()
+    assert all(walk(pool, schema, rows=8) > 0 for schema in REUSED.values())
+    assert len(pool._in_strings) <= 30
+
+
+def test_a_long_string_does_not_use_up_its_lexers_allowance_of_work(monkeypatch):
+    monkeypatch.setattr(matchers, "_LIMITS", LLParserLimits(step_lexer_fuel=20_000))
+    pool = new_matchers()
+    constraint = pool.open(json.dumps(text(20_000)))
+    for name in ['"', *["a" * 9] * 2000, '"']:
+        pool.advance([constraint], [tokenizer().convert_tokens_to_ids(name)])
+    assert constraint.is_complete("") and not constraint.replayed
