@@ -65,7 +65,7 @@ class Chooser:
 def _over_rows(function: Callable[..., Any]) -> Callable[..., mx.array]:
     """For a pass over whole rows, written for `xp`: MLX compiled on a GPU, and on a CPU NumPy, which is vectorized.
 
-    Nothing else is compiled, since on CUDA each fused kernel takes several seconds to build.
+    Little else is compiled, since on CUDA each fused kernel takes several seconds to build.
     """
     compiled = mx.compile(partial(function, mx))
 

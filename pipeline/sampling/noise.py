@@ -28,7 +28,12 @@ def race(weights: mx.array, keys: mx.array, proposals: int, level: int) -> mx.ar
     The winner has the highest weight over an exponential number. Unlike a search of cumulative sums, this
     seldom changes when the weights change by rounding. Races at different `level`s are independent.
     """
-    x = (_counters(proposals, weights.shape[2], level) ^ keys[:, :1, None]) * _word(0x7FEB352D)
+    return _race(weights, keys, _counters(proposals, weights.shape[2], level))
+
+
+@mx.compile
+def _race(weights: mx.array, keys: mx.array, counters: mx.array) -> mx.array:
+    x = (counters ^ keys[:, :1, None]) * _word(0x7FEB352D)
     x = ((x ^ x >> 16) + keys[:, 1:, None]) * _word(0x846CA68B)
     x = (x ^ x >> 15) * _word(0x9E3779B1)
     # Winners have the smallest numbers, where float32 keeps all 32 bits.
