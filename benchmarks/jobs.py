@@ -80,6 +80,13 @@ SAMPLINGS = {
     "A schema of free strings": _endless(**_FIELDS),
     "A schema of numbers and choices": _endless(age=_FIELDS["age"], tags=_FIELDS["tags"], new={"type": "boolean"}),
     "A schema with maxLength": _endless(**_FIELDS | {"name": _BOUNDED, "text": _BOUNDED}),
+    "A schema of dates, codes and optional fields": _endless(
+        day={"type": "string", "format": "date"},
+        code={"type": "string", "pattern": "^[A-Z]{3}-[0-9]{4}$"},
+        score={"type": "integer", "minimum": 1, "maximum": 5},
+        note={"anyOf": [{"type": "string", "minLength": 1, "maxLength": 200}, {"type": "null"}]},
+    ),
+    "A schema with a counted pattern of words": _endless(text={"type": "string", "pattern": "^[A-Za-z ]{1,60}$"}),
     "Temperature": {"temperature": 0.8},
     "Top-p": {"temperature": 0.8, "top_p": 0.9},
     "Top-p with logprobs": {"temperature": 0.8, "top_p": 0.9, "logprobs": 5},

@@ -16,7 +16,7 @@ from pipeline.sampling.matchers import Matchers
 from pipeline.sampling.text import byte_alphabet
 
 # Tokens of up to three of these cross every border: of a string, an escape and a character.
-PARTS = [b"a", b"b", b"aaa", b"~", b'"', b",", b":", b"}", b"]", b"\\", b"u00", b"\xc3", b"\xa9"]
+PARTS = [b"a", b"b", b"aaa", b"<", b'"', b",", b":", b"}", b"]", b"\\", b"u00", b"\xc3", b"\xa9"]
 
 
 @cache
@@ -47,7 +47,7 @@ def walk(pool, schema, rows=24, steps=40):
     rng = np.random.default_rng(0)
     names = tokenizer().convert_ids_to_tokens(range(len(tokenizer())))
     # The few tokens that keep a literal alive must be drawn often, and strings must last.
-    weights = np.array([300.0 if name in ("a", "b", "~") else 0.2 if '"' in name else 1.0 for name in names])
+    weights = np.array([300.0 if name in ("a", "b", "<") else 0.2 if '"' in name else 1.0 for name in names])
     running, recalled = [pool.open(json.dumps(schema)) for _ in range(rows)], []
     for _ in range(steps):
         tokens = []
@@ -71,15 +71,18 @@ REUSED = {
     "or null": record(a={"anyOf": [text(20), {"type": "null"}]}, b=text(20) | {"type": ["string", "null"]}),
     "a list": {"type": "array", "items": text(15), "minItems": 2, "maxItems": 3},
     "beside others": record(a={"enum": ["", "ab", "bab"]}, b={"type": "string"}, c=text(20)),
+    "or a number": record(a={"anyOf": [{"type": "integer"}, text(20)]}, b=text(20)),
+    "beside rules": record(a=text(20), b=text(9, format="email"), c=text(9, pattern="^[ab]*b$"), d=text(20)),
+    "patterned keys": {"type": "object", "patternProperties": {"^.{0,9}$": text(20)}, "additionalProperties": False},
+    "keywords as names": record(pattern=text(20), anyOf=text(20), format=text(20)),
     "both limits": {"allOf": [text(40), {"$ref": "#/$defs/short"}], "$defs": {"short": text(20)}},
 }
 COMPUTED = {
     "a pattern": text(20, pattern="^(.*a)?$"),
-    "a format": record(a=text(20, format="email")),
-    "patterned keys": {"type": "object", "patternProperties": {"^.{0,9}$": text(9)}, "additionalProperties": False},
+    "a format that takes any text": record(a=text(20, format="unknown")),
     "a longer literal": {"anyOf": [text(6), {"enum": ["abababababab", "babababababa"]}]},
     "two records": {"anyOf": [record(a=text(6)), record(a=text(20), b={"const": 1})]},
-    "the filler in literals": text(9, enum=["", "a~~a", "b~~b"]),
+    "the filler in literals": text(9, enum=["", "a<<a", "b<<b"]),
 }
 
 

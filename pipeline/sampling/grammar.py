@@ -15,6 +15,11 @@ def check_schema(text: str) -> None:
     schema_grammar(text)
 
 
+def is_unsatisfiable(schema: dict[str, Any]) -> bool:
+    """Whether llguidance can show that no value fits."""
+    return "Unsatisfiable schema" in _translate(json.dumps(schema))[1]
+
+
 def schema_grammar(text: str) -> str:
     if len(text) > MAX_SCHEMA_LENGTH:
         raise ValueError(f"the schema has {len(text):,} characters, and the limit is {MAX_SCHEMA_LENGTH:,}")

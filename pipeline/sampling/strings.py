@@ -6,16 +6,23 @@ fit. The first mask and the room that is left therefore decide it.
 """
 
 import json
+from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
-_FILLER = "~"
-_CONTENT_RULES = {"pattern", "patternProperties", "format"}
+from pipeline.sampling.grammar import is_unsatisfiable
+
+_FILLER = "<"
+"""Few formats, patterns or literals take it. A string that refuses it has no room, so its masks are computed."""
+_SCALARS = ("null", "boolean", "integer", "number")
 
 
+@lru_cache(maxsize=256)
 def bounds_only_lengths(schema: str) -> bool:
-    """Whether the schema has a maxLength, and what may follow in a string that takes the filler depends on no text."""
+    """Whether the schema has a maxLength, and only length constrains any of its strings that take the filler."""
+    if '"maxLength"' not in schema:
+        return False
     nodes: list[dict[str, Any]] = []
 
     def note(node: dict[str, Any]) -> dict[str, Any]:
@@ -23,10 +30,19 @@ def bounds_only_lengths(schema: str) -> bool:
         return node
 
     json.loads(schema, object_hook=note)
-    words = {word for node in nodes for word in node}
-    choices = [node[word] for node in nodes for word in ("anyOf", "oneOf") if isinstance(node.get(word), list)]
-    forks = any(len(branches) - branches.count({"type": "null"}) > 1 for branches in choices)
-    return "maxLength" in words and not (words & _CONTENT_RULES or forks or _FILLER in schema)
+    return not any(_constrains_text(word, value) for node in nodes for word, value in node.items())
+
+
+def _constrains_text(word: str, value: Any) -> bool:
+    match word, value:
+        case "enum" | "const", _:
+            return _FILLER in json.dumps(value)
+        case "pattern" | "format", str():
+            return not is_unsatisfiable({"type": "string", word: value, "allOf": [{"pattern": _FILLER}]})
+        case "anyOf" | "oneOf", list():
+            # One string may then be read by several branches, which drop out as it grows.
+            return sum(not (isinstance(branch, dict) and branch.get("type") in _SCALARS) for branch in value) > 1
+    return False
 
 
 class Ruler:
