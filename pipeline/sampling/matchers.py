@@ -6,9 +6,9 @@ its limits, so a schema's rows are spread over several lexers, and a row whose l
 
 import json
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +27,8 @@ _MOST_LEXERS, _ROWS_A_LEXER = 16, 4
 """A schema gets another lexer only while each that it has serves this many rows."""
 _MOST_REMEMBERED = 2048
 _REFUEL_TOKENS = 16
-"""Only computing a mask renews a lexer's allowance of work, so a row in a long string computes one this often."""
+"""Only computing a mask renews a lexer's allowance of work. Far from a string's limit, where masks are cheap and the
+lexer meets new states, a row computes one this often."""
 
 
 class Mask(NamedTuple):
@@ -41,6 +42,8 @@ class _Lexer:
     start: LLMatcher
     mask: Mask
     bounds_only_lengths: bool
+    is_alive: Callable[[], int]
+    """A lexer that has given out refuses every byte. Its matchers may take that for the grammar, and see no error."""
     rows: int = 0
     failed: bool = False
 
@@ -53,9 +56,10 @@ class Constraint:
     mask: Mask
     tokens: list[int] = field(default_factory=list)
     replayed: bool = False
-    string: int | None = None
-    """The digest of the first mask in this string that had `room`."""
     room: int = 0
+    """In the string that it stands in, as `Ruler.room` gives it."""
+    first_digest: int | None = None
+    """Of the first mask in that string that had room."""
 
     def is_complete(self, text: str) -> bool:
         """Whether the answer is a whole, valid value. Raises RowError if it broke the schema."""
@@ -74,6 +78,7 @@ class Matchers:
         self._hf_tokenizer, self._size, self._end_tokens = tokenizer, size, sorted(end_tokens)
         self._lexers_of = lru_cache(maxsize=64)(lambda schema: list[_Lexer]())
         self._in_strings: dict[tuple[int | None, int], Mask] = {}
+        """By first digest and room. It holds none for a row that lacks either."""
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -95,10 +100,7 @@ class Matchers:
         lexers = self._lexers_of(schema)
         lexers[:] = [lexer for lexer in lexers if not lexer.failed]
         if len(lexers) < _MOST_LEXERS and all(lexer.rows >= _ROWS_A_LEXER for lexer in lexers):
-            start = self._compile(schema)
-            (mask,) = self._next_masks([start])
-            _raise_if_failed(start)
-            lexers.append(_Lexer(start, mask, bounds_only_lengths(schema)))
+            lexers.append(self._new_lexer(schema))
         lexer = min(lexers, key=lambda lexer: lexer.rows)
         lexer.rows += 1
         return Constraint(schema, lexer, lexer.start.deep_copy(), lexer.mask)
@@ -108,53 +110,66 @@ class Matchers:
 
     def advance(self, constraints: list[Constraint], tokens: list[int]) -> list[bool]:
         """Feed each its token and renew its mask. Returns whether each has stopped."""
-        unknown = []
         for constraint, token in zip(constraints, tokens, strict=True):
             constraint.matcher.consume_token(token)
             constraint.tokens.append(token)
-            if not (constraint.lexer.bounds_only_lengths and self._recall(constraint)):
+            if constraint.lexer.bounds_only_lengths:
+                constraint.room = self._ruler.room(constraint.matcher)
+                if self._ruler.may_end_string(token):
+                    constraint.first_digest = None
+        computed = self._renew_masks(constraints)
+        for lexer in {constraint.lexer for constraint in constraints}:
+            lexer.failed = not lexer.is_alive()
+        for constraint in constraints:
+            if (constraint.lexer.failed or constraint.matcher.is_error()) and not constraint.replayed:
+                self._replay(constraint)
+        for constraint in computed:
+            if constraint.room and not constraint.matcher.is_error():
+                self._remember(constraint)
+        return [constraint.matcher.is_stopped() for constraint in constraints]
+
+    def _renew_masks(self, constraints: list[Constraint]) -> list[Constraint]:
+        """Returns those whose masks had to be computed."""
+        unknown = []
+        for constraint in constraints:
+            mask = self._in_strings.get((constraint.first_digest, constraint.room))
+            if mask is None or (constraint.room == self._ruler.length and len(constraint.tokens) % _REFUEL_TOKENS == 0):
                 unknown.append(constraint)
+            else:
+                constraint.mask = mask
         # A thread takes a run of neighbours, so in this order threads seldom want the same lexer.
         unknown.sort(key=lambda constraint: id(constraint.lexer))
         masks = self._next_masks([constraint.matcher for constraint in unknown]) if unknown else []
         for constraint, mask in zip(unknown, masks, strict=True):
             constraint.mask = mask
-            if constraint.matcher.is_error():
-                if not constraint.replayed:
-                    self._replay(constraint)
-            elif constraint.room:
-                self._remember(constraint)
-        return [constraint.matcher.is_stopped() for constraint in constraints]
-
-    def _recall(self, constraint: Constraint) -> bool:
-        """Find its place in a string, and take the mask of that place if it is known."""
-        constraint.room = self._ruler.room(constraint.matcher)
-        if self._ruler.may_end_string(constraint.tokens[-1]):
-            constraint.string = None
-        mask = self._in_strings.get((constraint.string, constraint.room))
-        refuels = constraint.room == self._ruler.length and len(constraint.tokens) % _REFUEL_TOKENS == 0
-        if mask is None or refuels:
-            return False
-        constraint.mask = mask
-        return True
+        return unknown
 
     def _remember(self, constraint: Constraint) -> None:
         digest, words = constraint.mask
-        if constraint.string is None:
-            constraint.string = digest
+        if constraint.first_digest is None:
+            constraint.first_digest = digest
         if len(self._in_strings) >= _MOST_REMEMBERED:
             self._in_strings.clear()
         # A view would keep the whole batch's masks alive.
-        self._in_strings[constraint.string, constraint.room] = Mask(digest, words.copy())
+        self._in_strings[constraint.first_digest, constraint.room] = Mask(digest, words.copy())
 
     def _replay(self, constraint: Constraint) -> None:
         """Go through the answer so far on a lexer of its own, so that it fails only if it would have failed alone."""
-        constraint.lexer.failed = constraint.replayed = True
+        constraint.replayed = True
         matcher = constraint.matcher = self._compile(constraint.schema)
         for token in constraint.tokens:
             matcher.compute_bitmask()  # Each mask renews the lexer's allowance of work.
             matcher.consume_token(token)
         (constraint.mask,) = self._next_masks([matcher])
+
+    def _new_lexer(self, schema: str) -> _Lexer:
+        start = self._compile(schema)
+        # Once a matcher has given a mask, it checks the bytes that its grammar forces without the lexer.
+        untouched = start.deep_copy()
+        (mask,) = self._next_masks([start])
+        _raise_if_failed(start)
+        allowed = int(np.unpackbits(mask.words.view(np.uint8), bitorder="little").argmax())
+        return _Lexer(start, mask, bounds_only_lengths(schema), partial(untouched.validate_tokens, [allowed]))
 
     def _compile(self, schema: str) -> LLMatcher:
         try:

@@ -56,7 +56,9 @@ class Ruler:
 
     def room(self, matcher: LLMatcher) -> int:
         """The characters that still fit, up to `length`. 0 unless in a value that may end here."""
-        return matcher.validate_tokens(self._filling) if matcher.validate_tokens(self._end_of_key) == 1 else 0
+        room = matcher.validate_tokens(self._filling)
+        # A value takes the quote and not the colon. Asked last, since a lexer that gave out above takes neither.
+        return room if room and matcher.validate_tokens(self._end_of_key) == 1 else 0
 
     def may_end_string(self, token: int) -> bool:
         return b'"' in self._tokenizer.decode_bytes([token])

@@ -1,18 +1,21 @@
-"""Masks that are reused inside strings, against llguidance's own mask at every step."""
+"""Masks from shared lexers and from memory, against those of a matcher that shares nothing, at every step."""
 
 import itertools
 import json
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
-from llguidance import LLParserLimits
+from llguidance import LLMatcher, LLParserLimits
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from pipeline.sampling import matchers
 from pipeline.sampling.blocks import padded_size
+from pipeline.sampling.grammar import schema_grammar
 from pipeline.sampling.matchers import Matchers
+from pipeline.sampling.strings import Ruler
 from pipeline.sampling.text import byte_alphabet
 
 # Tokens of up to three of these cross every border: of a string, an escape and a character.
@@ -48,18 +51,22 @@ def walk(pool, schema, rows=24, steps=40):
     names = tokenizer().convert_ids_to_tokens(range(len(tokenizer())))
     # The few tokens that keep a literal alive must be drawn often, and strings must last.
     weights = np.array([300.0 if name in ("a", "b", "<") else 0.2 if '"' in name else 1.0 for name in names])
-    running, recalled = [pool.open(json.dumps(schema)) for _ in range(rows)], []
-    for _ in range(steps):
-        tokens = []
-        for constraint in running:
-            words = constraint.mask.words
-            assert constraint.matcher.deep_copy().compute_bitmask()[: words.nbytes] == words.tobytes()
-            chances = weights * np.unpackbits(words.view(np.uint8), bitorder="little")[: len(names)]
-            tokens.append(int(rng.choice(len(names), p=chances / chances.sum())))
-        stopped = pool.advance(running, tokens)
-        recalled += [constraint.mask.words.base is None for constraint in running]
-        running = list(itertools.compress(running, np.logical_not(stopped)))
-    return np.mean(recalled)
+    start = LLMatcher(pool._tokenizer, schema_grammar(json.dumps(schema)))
+    running, masks = [(pool.open(json.dumps(schema)), start.deep_copy()) for _ in range(rows)], 0
+    with mock.patch.object(pool, "_next_masks", wraps=pool._next_masks) as compute:
+        for _ in range(steps):
+            tokens = []
+            for constraint, truth in running:
+                words = constraint.mask.words
+                assert truth.compute_bitmask()[: words.nbytes] == words.tobytes()
+                chances = weights * np.unpackbits(words.view(np.uint8), bitorder="little")[: len(names)]
+                tokens.append(int(rng.choice(len(names), p=chances / chances.sum())))
+                truth.consume_token(tokens[-1])
+            stopped = pool.advance([constraint for constraint, _ in running], tokens)
+            assert stopped == [truth.is_stopped() for _, truth in running]
+            masks += len(running)
+            running = list(itertools.compress(running, np.logical_not(stopped)))
+    return 1 - sum(len(call.args[0]) for call in compute.call_args_list) / masks
 
 
 REUSED = {
@@ -110,3 +117,36 @@ def test_a_long_string_does_not_use_up_its_lexers_allowance_of_work(monkeypatch)
     for name in ['"', *["a" * 9] * 2000, '"']:
         pool.advance([constraint], [tokenizer().convert_tokens_to_ids(name)])
     assert constraint.is_complete("") and not constraint.replayed
+
+
+def masks_along(pool, schema, *answers):
+    """Advance some answers together, each a list of tokens. Returns the last one's masks, and its constraint."""
+    constraints, digests = [pool.open(json.dumps(schema)) for _ in answers], []
+    for names in zip(*answers, strict=True):
+        pool.advance(constraints, tokenizer().convert_tokens_to_ids(list(names)))
+        digests.append(constraints[-1].mask.digest)
+    return digests, constraints[-1]
+
+
+def test_a_lexer_that_gives_out_changes_no_neighbours_mask(monkeypatch):
+    schema = {"anyOf": [text(999, pattern="^[ab]*a[ab]{9}$"), {"type": "array", "items": record(ab={"const": 1})}]}
+    hungry, plain = ['"', *np.random.default_rng(0).choice(["a", "b"], 63)], "[" + '{"ab":1},' * 7
+    pool, replayed = new_matchers(), 0
+    expected, _ = masks_along(pool, schema, plain)
+    for limit in range(150, 400, 5):
+        monkeypatch.setattr(matchers, "_LIMITS", LLParserLimits(max_lexer_states=limit))
+        pool._lexers_of.cache_clear()
+        digests, constraint = masks_along(pool, schema, hungry, plain)
+        assert digests == expected
+        replayed += constraint.replayed
+    assert replayed > 20
+
+
+def test_a_lexer_that_gives_out_while_room_is_measured_shows_none():
+    words, rooms = new_matchers()._tokenizer, set()
+    for limit in range(10, 400, 10):
+        matcher = LLMatcher(words, schema_grammar(json.dumps(text(200))), limits=LLParserLimits(max_lexer_states=limit))
+        matcher.consume_tokens(words.greedy_tokenize('"'))
+        matcher.compute_bitmask()
+        rooms.add(Ruler(words, 250).room(matcher))
+    assert rooms == {0, 200}
