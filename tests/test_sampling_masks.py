@@ -71,6 +71,7 @@ def walk(pool, schema, rows=24, steps=40):
 
 REUSED = {
     "one string": text(30),
+    "a long string": text(90),
     "two limits": record(a=text(12), b=text(25)),
     "least lengths": record(a=text(30, minLength=12), b=text(30, minLength=15)),
     "other keys": {"type": "object", "properties": {"aaaab": text(20), "ab": {"type": "integer"}}},
@@ -148,5 +149,5 @@ def test_a_lexer_that_gives_out_while_room_is_measured_shows_none():
         matcher = LLMatcher(words, schema_grammar(json.dumps(text(200))), limits=LLParserLimits(max_lexer_states=limit))
         matcher.consume_tokens(words.greedy_tokenize('"'))
         matcher.compute_bitmask()
-        rooms.add(Ruler(words, 250).room(matcher))
+        rooms.add(Ruler(words, 250).measure(matcher))
     assert rooms == {0, 200}

@@ -19,7 +19,7 @@ from xxhash import xxh3_128_intdigest
 
 from pipeline.errors import RowError
 from pipeline.sampling.grammar import schema_grammar
-from pipeline.sampling.strings import Ruler, bounds_only_lengths
+from pipeline.sampling.strings import Place, Ruler, bounds_only_lengths
 
 _SLICE_LENGTHS = (2, 4, 6, 8, 10, 14, 20, 30)
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -56,10 +56,7 @@ class Constraint:
     mask: Mask
     tokens: list[int] = field(default_factory=list)
     replayed: bool = False
-    room: int = 0
-    """In the string that it stands in, as `Ruler.room` gives it."""
-    first_digest: int | None = None
-    """Of the first mask in that string that had room."""
+    place: Place = field(default_factory=Place)
 
     def is_complete(self, text: str) -> bool:
         """Whether the answer is a whole, valid value. Raises RowError if it broke the schema."""
@@ -78,7 +75,6 @@ class Matchers:
         self._hf_tokenizer, self._size, self._end_tokens = tokenizer, size, sorted(end_tokens)
         self._lexers_of = lru_cache(maxsize=64)(lambda schema: list[_Lexer]())
         self._in_strings: dict[tuple[int | None, int], Mask] = {}
-        """By first digest and room. It holds none for a row that lacks either."""
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -114,9 +110,7 @@ class Matchers:
             constraint.matcher.consume_token(token)
             constraint.tokens.append(token)
             if constraint.lexer.bounds_only_lengths:
-                constraint.room = self._ruler.room(constraint.matcher)
-                if self._ruler.may_end_string(token):
-                    constraint.first_digest = None
+                self._ruler.move(constraint.place, constraint.matcher, token)
         computed = self._renew_masks(constraints)
         for lexer in {constraint.lexer for constraint in constraints}:
             lexer.failed = not lexer.is_alive()
@@ -124,7 +118,7 @@ class Matchers:
             if (constraint.lexer.failed or constraint.matcher.is_error()) and not constraint.replayed:
                 self._replay(constraint)
         for constraint in computed:
-            if constraint.room and not constraint.matcher.is_error():
+            if constraint.place.room and not constraint.matcher.is_error():
                 self._remember(constraint)
         return [constraint.matcher.is_stopped() for constraint in constraints]
 
@@ -132,11 +126,10 @@ class Matchers:
         """Returns those whose masks had to be computed."""
         unknown = []
         for constraint in constraints:
-            mask = self._in_strings.get((constraint.first_digest, constraint.room))
-            if mask is None or (constraint.room == self._ruler.length and len(constraint.tokens) % _REFUEL_TOKENS == 0):
-                unknown.append(constraint)
-            else:
+            if constraint.place.room and (mask := self._recall(constraint)):
                 constraint.mask = mask
+            else:
+                unknown.append(constraint)
         # A thread takes a run of neighbours, so in this order threads seldom want the same lexer.
         unknown.sort(key=lambda constraint: id(constraint.lexer))
         masks = self._next_masks([constraint.matcher for constraint in unknown]) if unknown else []
@@ -144,14 +137,19 @@ class Matchers:
             constraint.mask = mask
         return unknown
 
+    def _recall(self, constraint: Constraint) -> Mask | None:
+        if constraint.place.room >= self._ruler.length and len(constraint.tokens) % _REFUEL_TOKENS == 0:
+            return None
+        return self._in_strings.get(self._ruler.key(constraint.place))
+
     def _remember(self, constraint: Constraint) -> None:
-        digest, words = constraint.mask
-        if constraint.first_digest is None:
-            constraint.first_digest = digest
+        place, (digest, words) = constraint.place, constraint.mask
+        if place.first_digest is None:
+            place.first_digest = digest
         if len(self._in_strings) >= _MOST_REMEMBERED:
             self._in_strings.clear()
         # A view would keep the whole batch's masks alive.
-        self._in_strings[constraint.first_digest, constraint.room] = Mask(digest, words.copy())
+        self._in_strings[self._ruler.key(place)] = Mask(digest, words.copy())
 
     def _replay(self, constraint: Constraint) -> None:
         """Go through the answer so far on a lexer of its own, so that it fails only if it would have failed alone."""

@@ -6,7 +6,8 @@ fit. The first mask and the room that is left therefore decide it.
 """
 
 import json
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
@@ -45,20 +46,53 @@ def _constrains_text(word: str, value: Any) -> bool:
     return False
 
 
+@dataclass(slots=True)
+class Place:
+    """Where an answer stands in a string."""
+
+    room: int = 0
+    """Characters known to fit, exact when under the ruler's `length`. 0 unless in a value that may end here."""
+    first_digest: int | None = None
+    """Of the first mask in this string that had room."""
+
+
 class Ruler:
-    """Measures the room in a string, for a schema that `bounds_only_lengths`."""
+    """Follows the room in a string, for a schema that `bounds_only_lengths`."""
 
     def __init__(self, tokenizer: LLTokenizer, length: int) -> None:
-        """`length` is the most characters that one token can add."""
+        """`length` is the most characters that one token can add, so more room than that changes no mask."""
         self._tokenizer, self.length = tokenizer, length
         self._end_of_key = [*tokenizer.greedy_tokenize('"'), *tokenizer.greedy_tokenize(":")]
-        self._filling = tokenizer.greedy_tokenize(_FILLER) * length
+        self._filling = tokenizer.greedy_tokenize(_FILLER) * 2 * length
+        self._characters = cache(self._count_characters)
 
-    def room(self, matcher: LLMatcher) -> int:
-        """The characters that still fit, up to `length`. 0 unless in a value that may end here."""
+    def key(self, place: Place) -> tuple[int | None, int]:
+        """Places that have room and a first digest have the same mask if they have the same key."""
+        return place.first_digest, min(place.room, self.length)
+
+    def move(self, place: Place, matcher: LLMatcher, token: int) -> None:
+        """Past a token that the matcher has just taken."""
+        if place.room and (characters := self._characters(token)):
+            exact = place.room < self.length
+            place.room -= characters
+            if exact or place.room >= self.length:
+                return
+        if place.first_digest is not None and b'"' in self._tokenizer.decode_bytes([token]):
+            place.first_digest = None
+        place.room = self.measure(matcher)
+
+    def measure(self, matcher: LLMatcher) -> int:
+        if not self._may_end_value(matcher):
+            return 0
         room = matcher.validate_tokens(self._filling)
-        # A value takes the quote and not the colon. Asked last, since a lexer that gave out above takes neither.
-        return room if room and matcher.validate_tokens(self._end_of_key) == 1 else 0
+        # A lexer that gives out on the way stops short with no error, and then takes no quote either.
+        return room if self._may_end_value(matcher) else 0
 
-    def may_end_string(self, token: int) -> bool:
-        return b'"' in self._tokenizer.decode_bytes([token])
+    def _may_end_value(self, matcher: LLMatcher) -> bool:
+        """It takes a quote, and unlike a key no colon after it."""
+        return matcher.validate_tokens(self._end_of_key) == 1
+
+    def _count_characters(self, token: int) -> int:
+        """0 for a token with a quote, an escape or part of a character."""
+        text = self._tokenizer.decode_bytes([token]).decode(errors="replace")
+        return 0 if {'"', "\\", "\ufffd"} & set(text) else len(text)
