@@ -2,9 +2,10 @@
 
 import itertools
 import json
-from functools import cache
+from functools import cache, partial
 from unittest import mock
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from llguidance import LLMatcher, LLParserLimits
@@ -14,7 +15,8 @@ from transformers import PreTrainedTokenizerFast
 from pipeline.sampling import matchers
 from pipeline.sampling.blocks import padded_size
 from pipeline.sampling.grammar import schema_grammar
-from pipeline.sampling.matchers import Matchers
+from pipeline.sampling.masks import _MaskTable
+from pipeline.sampling.matchers import Mask, Matchers
 from pipeline.sampling.strings import Ruler
 from pipeline.sampling.text import byte_alphabet
 
@@ -151,3 +153,14 @@ def test_a_lexer_that_gives_out_while_room_is_measured_shows_none():
         matcher.compute_bitmask()
         rooms.add(Ruler(words, 250).measure(matcher))
     assert rooms == {0, 200}
+
+
+def test_the_devices_table_gives_each_mask_back_and_leaves_little_garbage(request):
+    request.addfinalizer(partial(mx.set_cache_limit, mx.set_cache_limit(10**9)))
+    rng, table = np.random.default_rng(0), _MaskTable(512)
+    masks = [Mask(number, rng.integers(2**32, size=512, dtype=np.uint32)) for number in range(2200)]
+    mx.clear_cache()
+    for newest in range(len(masks)):
+        wanted = [masks[newest], masks[newest // 2], masks[newest]]
+        assert np.array_equal(table.gather(wanted), [mask.words for mask in wanted])
+    assert mx.get_cache_memory() < 10 * sum(mask.words.nbytes for mask in masks)

@@ -11,27 +11,31 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from pipeline.sampling.blocks import padded_size
+from pipeline.sampling.blocks import padded_size, power_of_two
 from pipeline.sampling.matchers import Constraint, Mask, Matchers
 
-_MOST_MASKS = 1024
+_MOST_MASKS = 2048
 
 
 class _MaskTable:
     """The masks seen lately, on the device. A grammar has few, and sending each row's at each step would be slow."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         self._rows: dict[int, int] = {}
-        self._parts: list[mx.array] = []
+        self._words = mx.zeros((1, width), mx.uint32)
 
     def gather(self, masks: list[Mask]) -> mx.array:
         """(masks, words)"""
-        if len(self._rows) > _MOST_MASKS:
-            self._rows, self._parts = {}, []
+        if len(self._rows) + len(masks) > _MOST_MASKS:
+            self._rows = {}
         if new := {mask.digest: mask.words for mask in masks if mask.digest not in self._rows}:
-            self._rows |= {digest: len(self._rows) + row for row, digest in enumerate(new)}
-            self._parts = [mx.concatenate([*self._parts, mx.array(np.stack(list(new.values())))])]
-        return self._parts[0][mx.array([self._rows[mask.digest] for mask in masks])]
+            start, end = len(self._rows), len(self._rows) + len(new)
+            # It doubles, since MLX keeps a freed buffer of each size that it has had.
+            if end > len(self._words):
+                self._words = mx.pad(self._words, [(0, power_of_two(end) - len(self._words)), (0, 0)])
+            self._words[start:end] = mx.array(np.stack(list(new.values())))
+            self._rows.update(zip(new, range(start, end), strict=True))
+        return self._words[mx.array([self._rows[mask.digest] for mask in masks])]
 
 
 class SchemaMasks:
@@ -39,7 +43,7 @@ class SchemaMasks:
         size = padded_size(max(vocab_size, len(tokenizer)))
         self._matchers = Matchers(tokenizer, size, end_tokens)
         self._constraints: dict[int, Constraint] = {}
-        self._table = _MaskTable()
+        self._table = _MaskTable(size // 32)
         self._anything = Mask(-1, np.full(size // 32, 0xFFFFFFFF, np.uint32))
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="schema-masks")
 
@@ -49,7 +53,7 @@ class SchemaMasks:
     def leave(self, slot: int) -> None:
         self._matchers.close(self._constraints.pop(slot))
         if not self._constraints:  # As after running out of memory, which may have left garbage in the table.
-            self._table = _MaskTable()
+            self._table = _MaskTable(len(self._anything.words))
 
     def is_complete(self, slot: int, text: str) -> bool:
         return self._constraints[slot].is_complete(text)
