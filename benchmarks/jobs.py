@@ -1,19 +1,14 @@
 """Whole jobs in the 1B shape, through the command, against mlx-lm's BatchGenerator."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache
-from statistics import median
-from typing import Any
 
 import mlx.core as mx
 
 from benchmarks.result import Result
-from benchmarks.sampling import SCHEMA
-from benchmarks.shapes import THREE_BITS, random_model
-from benchmarks.workloads import Workload, command_seconds, engine_cost, mlx_lm_cost, workload
+from benchmarks.shapes import random_model
+from benchmarks.workloads import Workload, command_seconds, mlx_lm_cost, workload
 from pipeline.engine.device import current_device
-from pipeline.models import hub
 
 SHORT = workload(512, (64, 512), (32, 256))
 PREFIX = workload(256, (16, 128), (32, 128), prefixes=4, prefix=2048)
@@ -25,8 +20,6 @@ _TOKEN_BYTES = 16 * 2 * 8 * 64 * 2
 _RESERVED_BYTES = 5e9
 """The weights, and the work space of a prefill of `_PREFILL_TOKENS`."""
 _PREFILL_TOKENS = 8 * 2048
-_REAL_VOCABULARY = "HuggingFaceTB/SmolLM3-3B"
-"""Its tokenizer has Llama 3's 128,256 tokens. A mask costs several times more on real words than on made-up ones."""
 
 
 def mac_batches(work: Workload, memory_bytes: int) -> list[tuple[int, int]]:
@@ -65,42 +58,3 @@ def other_jobs() -> Iterator[Result]:
     warm_up()
     yield against_mlx_lm("One row, 200 in and 500 out", workload(1, (200, 200), (500, 500)), 1, 1)
     yield against_mlx_lm("10,000 tiny rows", workload(10_000, (8, 24), (4, 12)), 1024, 512)
-
-
-def _endless(**properties: object) -> dict[str, object]:
-    """Options with a schema for more records than an answer has room for."""
-    record = SCHEMA | {"properties": properties, "required": list(properties)}
-    return {"schema": {"type": "array", "items": record, "minItems": 100}}
-
-
-# Random weights seldom close a string, so every one with a maxLength runs up to it, where masks cost the most.
-_FIELDS: Any = SCHEMA["properties"]
-_BOUNDED = {"type": "string", "maxLength": 60}
-SAMPLINGS = {
-    "A schema of free strings": _endless(**_FIELDS),
-    "A schema of numbers and choices": _endless(age=_FIELDS["age"], tags=_FIELDS["tags"], new={"type": "boolean"}),
-    "A schema with maxLength": _endless(**_FIELDS | {"name": _BOUNDED, "text": _BOUNDED}),
-    "A schema of dates, codes and optional fields": _endless(
-        day={"type": "string", "format": "date"},
-        code={"type": "string", "pattern": "^[A-Z]{3}-[0-9]{4}$"},
-        score={"type": "integer", "minimum": 1, "maximum": 5},
-        note={"anyOf": [{"type": "string", "minLength": 1, "maxLength": 200}, {"type": "null"}]},
-    ),
-    "A schema with a counted pattern of words": _endless(text={"type": "string", "pattern": "^[A-Za-z ]{1,60}$"}),
-    "Temperature": {"temperature": 0.8},
-    "Top-p": {"temperature": 0.8, "top_p": 0.9},
-    "Top-p with logprobs": {"temperature": 0.8, "top_p": 0.9, "logprobs": 5},
-}
-
-
-def sampling() -> Iterator[Result]:
-    model, work = random_model("1B"), workload(64, (64, 64), (256, 256))
-    checkpoint = replace(model.checkpoint, folder=hub.fetch_settings(_REAL_VOCABULARY))
-    engine = replace(model, checkpoint=checkpoint).engine(THREE_BITS)
-
-    # A host's speed drifts, so the kinds take turns. The first round pays for what a job sets up once.
-    kinds = [replace(work, sampling=options) for options in ({}, *SAMPLINGS.values())]
-    rounds = [[engine_cost(kind, engine)[0] for kind in kinds] for _ in range(6)]
-    greedy, *others = map(median, zip(*rounds[1:], strict=True))
-    for name, seconds in zip(SAMPLINGS, others, strict=True):
-        yield Result(f"{name}, 64 rows of 256 out", "s", seconds, greedy, "our greedy")

@@ -27,8 +27,8 @@ def publish(folder: Path, device: str, suites: dict[str, list[Result]]) -> Path:
     lines = [
         f"# Results on {device}",
         "",
-        f"Written by `python -m benchmarks`, with {libraries}. [Benchmarks](../benchmarks.md) gives the methods.",
-        "Gain is the peer's cost over ours, both from one run.",
+        f"Written by `python -m benchmarks`, with {libraries}.",
+        "[Benchmarks](../benchmarks.md) gives the methods. Gain is the peer's cost over ours, both from one run.",
         "",
         "| what | ours | peer | peer's | gain |",
         "|---|--:|---|--:|--:|",

@@ -26,7 +26,7 @@ def test_every_module_that_can_run_is_a_suite():
 
 def test_a_device_gets_the_suites_that_suit_it(capsys):
     small_mac = device("metal: 16 GB", 11.4)
-    assert choose([], small_mac) == ["attention", "steps", "jobs", "other-jobs", "sampling"]
+    assert choose([], small_mac) == ["attention", "steps", "jobs", "other-jobs", "sampling", "schema-job"]
     assert "Skipping ceiling, which needs 28 GB." in capsys.readouterr().out
     assert choose(["cpu", "weights"], small_mac) == ["weights"]
     assert "jobs" not in choose([], device("cuda: 24 GB", 21))
