@@ -85,6 +85,10 @@ REUSED = {
     "beside rules": record(a=text(20), b=text(9, format="email"), c=text(9, pattern="^[ab]*b$"), d=text(20)),
     "patterned keys": {"type": "object", "patternProperties": {"^.{0,9}$": text(20)}, "additionalProperties": False},
     "keywords as names": record(pattern=text(20), anyOf=text(20), format=text(20)),
+    "a counted class": {"type": "string", "pattern": "^[ab]{3,40}$"},
+    "two classes": record(a=text(30, pattern="^[a-z]+$"), b=text(30, pattern=r'^[^b\]]*$'), c=text(30)),
+    "a class with escapes": text(25, pattern=r'^[a"\\é]{2,}$'),
+    "a class beside literals": record(a={"enum": ["ab", "abb", "ba", None]}, b=text(30, pattern=r"^\w+$")),
     "both limits": {"allOf": [text(40), {"$ref": "#/$defs/short"}], "$defs": {"short": text(20)}},
 }
 COMPUTED = {
@@ -92,7 +96,10 @@ COMPUTED = {
     "a format that takes any text": record(a=text(20, format="unknown")),
     "a longer literal": {"anyOf": [text(6), {"enum": ["abababababab", "babababababa"]}]},
     "two records": {"anyOf": [record(a=text(6)), record(a=text(20), b={"const": 1})]},
-    "the filler in literals": text(9, enum=["", "a<<a", "b<<b"]),
+    "the filler in literals": text(9, enum=["", "<<a", "<", "<<b", "a", "aab", "aa"]),
+    "the filler in nested literals": record(a=text(0), b={"enum": [[""], ["<<a"], ["<"], ["a"], ["aab"], ["aa"]]}),
+    "a class with an ending": text(20, pattern="^[ab]*[a]$"),
+    "a class that may be followed": text(20, pattern="^[ab]{1,9}|b[<]{1,9}$"),
 }
 
 
@@ -151,7 +158,7 @@ def test_a_lexer_that_gives_out_while_room_is_measured_shows_none():
         matcher = LLMatcher(words, schema_grammar(json.dumps(text(200))), limits=LLParserLimits(max_lexer_states=limit))
         matcher.consume_tokens(words.greedy_tokenize('"'))
         matcher.compute_bitmask()
-        rooms.add(Ruler(words, 250).measure(matcher))
+        rooms.add(Ruler(words, 250).measure(matcher, "<"))
     assert rooms == {0, 200}
 
 

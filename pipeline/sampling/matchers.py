@@ -19,7 +19,7 @@ from xxhash import xxh3_128_intdigest
 
 from pipeline.errors import RowError
 from pipeline.sampling.grammar import schema_grammar
-from pipeline.sampling.strings import Place, Ruler, bounds_only_lengths
+from pipeline.sampling.strings import Place, Ruler, fillers_for
 
 _SLICE_LENGTHS = (2, 4, 6, 8, 10, 14, 20, 30)
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -41,7 +41,7 @@ class Mask(NamedTuple):
 class _Lexer:
     start: LLMatcher
     mask: Mask
-    bounds_only_lengths: bool
+    fillers: str
     is_alive: Callable[[], int]
     """A lexer that has given out refuses every byte. Its matchers may take that for the grammar, and see no error."""
     rows: int = 0
@@ -109,8 +109,8 @@ class Matchers:
         for constraint, token in zip(constraints, tokens, strict=True):
             constraint.matcher.consume_token(token)
             constraint.tokens.append(token)
-            if constraint.lexer.bounds_only_lengths:
-                self._ruler.move(constraint.place, constraint.matcher, token)
+            if fillers := constraint.lexer.fillers:
+                self._ruler.move(constraint.place, constraint.matcher, token, fillers)
         computed = self._renew_masks(constraints)
         for lexer in {constraint.lexer for constraint in constraints}:
             lexer.failed = not lexer.is_alive()
@@ -167,7 +167,7 @@ class Matchers:
         (mask,) = self._next_masks([start])
         _raise_if_failed(start)
         allowed = int(np.unpackbits(mask.words.view(np.uint8), bitorder="little").argmax())
-        return _Lexer(start, mask, bounds_only_lengths(schema), partial(untouched.validate_tokens, [allowed]))
+        return _Lexer(start, mask, fillers_for(schema), partial(untouched.validate_tokens, [allowed]))
 
     def _compile(self, schema: str) -> LLMatcher:
         try:
