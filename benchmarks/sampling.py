@@ -119,7 +119,7 @@ def main() -> None:
         for array in logits:
             mx.eval(array)
         forward = stand_in(logits, args.forward_ms)
-        batch = SamplingBatch(tokenizer, args.vocab, [synthetic_tokenizer.END_TOKEN], rows)
+        batch = SamplingBatch(tokenizer, tokenizer.backend_tokenizer, args.vocab, [synthetic_tokenizer.END_TOKEN], rows)
         times = []
         for kind in args.kinds:
             times.append(time_steps(batch, Sampling().updated(KINDS[kind]), forward, rows, args.steps))

@@ -20,7 +20,7 @@ def tokenizer():
 
 
 def new_batch(slots):
-    return SamplingBatch(tokenizer(), VOCAB, {END}, slots)
+    return SamplingBatch(tokenizer(), tokenizer().backend_tokenizer, VOCAB, {END}, slots)
 
 
 def generate(options, logits_of, *, lanes=None, batch=None, seeds=None, prompts=None, dtype=mx.float32):

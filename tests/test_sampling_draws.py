@@ -29,7 +29,7 @@ def distribution(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
 
 def many_draws(logits, options, rows, steps):
     """(steps, rows) tokens. Rows differ in seed or sample by as little as they can."""
-    batch = SamplingBatch(tokenizer(), len(logits), {END}, rows)
+    batch = SamplingBatch(tokenizer(), tokenizer().backend_tokenizer, len(logits), {END}, rows)
     for row in range(rows):
         batch.join(row, Sampling().updated(options), row // 2, row % 2, PROMPT)
     tiled, slots = mx.array(np.tile(logits, (rows, 1))), np.arange(rows, dtype=np.int32)

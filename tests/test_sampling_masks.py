@@ -36,7 +36,7 @@ def tokenizer():
 
 
 def new_matchers():
-    return Matchers(tokenizer(), padded_size(len(tokenizer())), {0})
+    return Matchers(tokenizer().backend_tokenizer, padded_size(len(tokenizer())), {0})
 
 
 def text(most, **more):
@@ -86,7 +86,7 @@ REUSED = {
     "patterned keys": {"type": "object", "patternProperties": {"^.{0,9}$": text(20)}, "additionalProperties": False},
     "keywords as names": record(pattern=text(20), anyOf=text(20), format=text(20)),
     "a counted class": {"type": "string", "pattern": "^[ab]{3,40}$"},
-    "two classes": record(a=text(30, pattern="^[a-z]+$"), b=text(30, pattern=r'^[^b\]]*$'), c=text(30)),
+    "two classes": record(a=text(30, pattern="^[a-z]+$"), b=text(30, pattern=r"^[^b\]]*$"), c=text(30)),
     "a class with escapes": text(25, pattern=r'^[a"\\é]{2,}$'),
     "a class beside literals": record(a={"enum": ["ab", "abb", "ba", None]}, b=text(30, pattern=r"^\w+$")),
     "both limits": {"allOf": [text(40), {"$ref": "#/$defs/short"}], "$defs": {"short": text(20)}},
@@ -169,5 +169,5 @@ def test_the_devices_table_gives_each_mask_back_and_leaves_little_garbage(reques
     mx.clear_cache()
     for newest in range(len(masks)):
         wanted = [masks[newest], masks[newest // 2], masks[newest]]
-        assert np.array_equal(table.gather(wanted), [mask.words for mask in wanted])
+        assert np.array_equal(table.gather(table.place(wanted)), [mask.words for mask in wanted])
     assert mx.get_cache_memory() < 10 * sum(mask.words.nbytes for mask in masks)

@@ -83,7 +83,7 @@ def test_a_model_that_loves_whitespace_still_finishes():
 
 @pytest.mark.parametrize("width", [VOCAB - 200, VOCAB + 200])
 def test_the_logits_may_be_narrower_or_wider_than_the_tokenizer(width):
-    batch = SamplingBatch(tokenizer(), width, {END}, 1)
+    batch = SamplingBatch(tokenizer(), tokenizer().backend_tokenizer, width, {END}, 1)
     options = [{"schema": {"type": "string", "minLength": 9, "maxLength": 9}}]
     (answer,) = generate(options, lambda row, step: np.arange(width), batch=batch)
     assert len(json.loads(answer.text)) == 9 and max(answer.tokens) < VOCAB

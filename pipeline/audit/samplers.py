@@ -40,8 +40,8 @@ def _log_softmax(logits: np.ndarray) -> np.ndarray:
 class _Tracing(SamplingBatch):
     """`traces` is keyed by the `id` of each row's Sampling, which is all that a sampler sees of a row's identity."""
 
-    def __init__(self, traces: dict[int, Trace], tokenizer: Any, vocab_size: int, *rest: Any) -> None:
-        super().__init__(tokenizer, vocab_size, *rest)
+    def __init__(self, traces: dict[int, Trace], tokenizer: Any, encoder: Any, vocab_size: int, *rest: Any) -> None:
+        super().__init__(tokenizer, encoder, vocab_size, *rest)
         self._traces, self._width = traces, vocab_size
         self._joined: dict[int, Trace] = {}
 

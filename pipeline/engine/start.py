@@ -58,7 +58,9 @@ def build_engine(
     if isinstance(runner, SoloRunner):
         budget.most_slots, budget.shares = 1, False
     model.warm_up()
-    sampler = make_sampler(checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.end_tokens, budget.most_slots + 1)
+    sampler = make_sampler(
+        checkpoint.tokenizer, checkpoint.encoder, checkpoint.vocab_size, checkpoint.end_tokens, budget.most_slots + 1
+    )
     decoder = Decoder(runner, sampler, stats.tokens, Thinking(checkpoint.tokenizer, checkpoint.thinking_marks))
 
     mx.reset_peak_memory()

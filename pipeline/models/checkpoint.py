@@ -13,8 +13,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from pipeline.errors import JobError
-from pipeline.prompts.loading import load_processor, load_tokenizer
+from pipeline.prompts.loading import load_processor, load_tokenizer, own_encoder
 from pipeline.prompts.thinking import KNOWN_MARKS, Marks
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
@@ -134,6 +136,11 @@ class Checkpoint:
         if self.vision:
             return getattr(self.processor, "tokenizer", self.processor)
         return load_tokenizer(self.folder, self.name)
+
+    @cached_property
+    def encoder(self) -> Tokenizer:
+        """The tokenizer's core, which never pads or cuts. It takes up to a second to make, so its users share it."""
+        return own_encoder(self.tokenizer)
 
     @cached_property
     def processor(self) -> Any:

@@ -48,7 +48,8 @@ class PromptBuilder:
 
             self._vision = vision.Vision(checkpoint, images.max_side, images.remote)
         placeholders = self._vision.words if self._vision else ()
-        self._control = ControlTokens(checkpoint.tokenizer, checkpoint.chat_template or "", placeholders)
+        template = checkpoint.chat_template or ""
+        self._control = ControlTokens(checkpoint.tokenizer, checkpoint.encoder, template, placeholders)
 
     def build(self, requests: list[Request]) -> list[Prompt | RowError]:
         """Each request's prompt or error. Lowers each `sampling.max_tokens` to what the context has left.

@@ -15,6 +15,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from pipeline.errors import RowError
+from pipeline.prompts.loading import own_encoder
 
 # Private-use characters, drawn at random so that no row holds them. They never reach the model.
 GUARD = "".join(chr(0xF0000 + secrets.randbelow(0xFFFE)) for _ in range(4))
@@ -25,10 +26,9 @@ _PUNCTUATION = re.compile(r"[^\w\s]")
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Any, template: str, placeholders: Iterable[str] = ()) -> None:
+    def __init__(self, tokenizer: Any, encoder: Tokenizer, template: str, placeholders: Iterable[str] = ()) -> None:
         """`placeholders` are the strings that a vision processor gives a meaning to."""
-        self._tokenizer = tokenizer
-        self._encoder = _own_encoder(tokenizer)
+        self._tokenizer, self._encoder = tokenizer, encoder
         placeholders = set(placeholders)
         # Added words and runs of white space are plain text, even where the template holds them.
         self._tokens = {
@@ -74,7 +74,7 @@ class ControlTokens:
 
     @cached_property
     def _guard_dropping_encoder(self) -> Tokenizer:
-        return _own_encoder(self._guard_dropping_tokenizer)
+        return own_encoder(self._guard_dropping_tokenizer)
 
     @cached_property
     def _guard_dropping_tokenizer(self) -> Any:
@@ -92,11 +92,3 @@ class ControlTokens:
             ]
         )
         return tokenizer
-
-
-def _own_encoder(tokenizer: Any) -> Tokenizer:
-    """A copy, since a tokenizer goes on padding and cutting as its file or its last caller told it to."""
-    encoder = copy.deepcopy(tokenizer.backend_tokenizer)
-    encoder.no_padding()
-    encoder.no_truncation()
-    return encoder

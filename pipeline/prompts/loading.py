@@ -1,9 +1,12 @@
 """Loading a checkpoint's tokenizer or processor, without ever running code that came with it."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
+
+from tokenizers import Tokenizer
 
 from pipeline.errors import JobError, one_line
 
@@ -27,6 +30,14 @@ def load_processor(folder: Path, name: str) -> Any:
             processor.image_processor = image_processor
         _usable(getattr(processor, "tokenizer", processor))
         return processor
+
+
+def own_encoder(tokenizer: Any) -> Tokenizer:
+    """A copy, since a tokenizer goes on padding and cutting as its file or its last caller told it to."""
+    encoder = copy.deepcopy(tokenizer.backend_tokenizer)
+    encoder.no_padding()
+    encoder.no_truncation()
+    return encoder
 
 
 def _usable(tokenizer: Any) -> Any:

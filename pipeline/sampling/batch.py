@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from tokenizers import Tokenizer
 
 from pipeline.errors import RowError
 from pipeline.records import Answer
@@ -35,8 +36,7 @@ class Draw:
     host_tokens: mx.array
     """The same tokens in a buffer of their own: on CUDA, reading an array moves it off the device."""
     logprobs: mx.array | None = None
-    schema_lanes: np.ndarray | None = None
-    schema_step: Future[tuple[np.ndarray, list[bool]]] | None = None
+    schema_step: Future[tuple[np.ndarray, np.ndarray]] | None = None
 
 
 class SamplingBatch:
@@ -46,12 +46,14 @@ class SamplingBatch:
     not be joined again while a draw that names it is still to be accepted.
     """
 
-    def __init__(self, tokenizer: Any, vocab_size: int, end_tokens: Collection[int], slots: int) -> None:
+    def __init__(
+        self, tokenizer: Any, encoder: Tokenizer, vocab_size: int, end_tokens: Collection[int], slots: int
+    ) -> None:
         self._vocab_size = vocab_size
         self._vocabulary = Vocabulary(tokenizer, end_tokens)
         self._chooser = Chooser(vocab_size, slots)
         self._penalties = Penalties(slots)
-        self._masks = SchemaMasks(tokenizer, vocab_size, end_tokens)
+        self._masks = SchemaMasks(encoder, vocab_size, end_tokens)
         self._logprobs = Logprobs(self._vocabulary, slots)
         self._stops: dict[int, StopFinder] = {}
         self._is_end = np.isin(np.arange(padded_size(vocab_size)), list(end_tokens))
@@ -103,30 +105,29 @@ class SamplingBatch:
         used = int(np.bitwise_or.reduce(uses))
         if used & (_RANDOM | _SCHEMA | _LOGPROBS):
             logits = pad_to_blocks(logits)
-        scores, schema_lanes, logprobs = logits, None, None
+        scores, logprobs = logits, None
         if used & _PENALTIES:
             scores = self._penalties.apply(scores, lane_slots)
         if used & _SCHEMA:
-            schema_lanes = np.flatnonzero(uses & _SCHEMA)
-            scores = self._masks.apply(scores, schema_lanes, lane_slots[schema_lanes])
+            schema_slots = np.where(uses & _SCHEMA, lane_slots, -1).tolist()
+            scores = self._masks.apply(scores, schema_slots)
         drawn = self._chooser.choose(scores, lane_slots, lane_steps) if used & _RANDOM else scores.argmax(1)
         if used & _LOGPROBS:
             logprobs = self._logprobs.measure(logits, drawn, lane_slots)
-        draw = Draw(drawn.astype(mx.int32), lane_slots, lane_steps, drawn, logprobs, schema_lanes)
+        draw = Draw(drawn.astype(mx.int32), lane_slots, lane_steps, drawn, logprobs)
         # With no other reference to them, MLX may write each result over its input.
         del logits, scores
         mx.async_eval(draw.tokens, drawn, logprobs)
-        if schema_lanes is not None:
-            draw.schema_step = self._masks.advance(drawn, schema_lanes, lane_slots[schema_lanes])
+        if used & _SCHEMA:
+            draw.schema_step = self._masks.advance(drawn, schema_slots)
         return draw
 
     def accept(self, draw: Draw) -> np.ndarray:
         """Wait for a draw and record its tokens. Returns the slots whose answers have just ended."""
-        ended = np.zeros(len(draw.slots), bool)
         if draw.schema_step is None:
-            drawn = np.array(draw.host_tokens)
+            drawn, ended = np.array(draw.host_tokens), np.zeros(len(draw.slots), bool)
         else:
-            drawn, ended[draw.schema_lanes] = draw.schema_step.result()
+            drawn, ended = draw.schema_step.result()
         lanes = np.flatnonzero(self._uses[draw.slots])
         slots, steps, tokens, ended = draw.slots[lanes], draw.steps[lanes], drawn[lanes], ended[lanes]
         uses = self._uses[slots]

@@ -6,15 +6,23 @@ thread launches the next forward pass. MLX and llguidance both release the GIL f
 
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
+from tokenizers import Tokenizer
 
 from pipeline.sampling.blocks import padded_size, power_of_two
 from pipeline.sampling.matchers import Constraint, Mask, Matchers
 
 _MOST_MASKS = 2048
+_Lanes = list[Constraint | None]
+
+
+class _Placed(NamedTuple):
+    lanes: _Lanes
+    rows: mx.array
+    """Of their masks in the table."""
 
 
 class _MaskTable:
@@ -23,29 +31,40 @@ class _MaskTable:
     def __init__(self, width: int) -> None:
         self._rows: dict[int, int] = {}
         self._words = mx.zeros((1, width), mx.uint32)
+        self._unwritten: list[tuple[slice, mx.array]] = []
 
-    def gather(self, masks: list[Mask]) -> mx.array:
-        """(masks, words)"""
+    def place(self, masks: list[Mask]) -> mx.array:
+        """Their rows, good until the next call. It starts no work on the device, so any one thread may call it."""
         if len(self._rows) + len(masks) > _MOST_MASKS:
-            self._rows = {}
+            self._rows, self._unwritten = {}, []
         if new := {mask.digest: mask.words for mask in masks if mask.digest not in self._rows}:
             start, end = len(self._rows), len(self._rows) + len(new)
-            # It doubles, since MLX keeps a freed buffer of each size that it has had.
-            if end > len(self._words):
-                self._words = mx.pad(self._words, [(0, power_of_two(end) - len(self._words)), (0, 0)])
-            self._words[start:end] = mx.array(np.stack(list(new.values())))
+            self._unwritten.append((slice(start, end), mx.array(np.stack(list(new.values())))))
             self._rows.update(zip(new, range(start, end), strict=True))
-        return self._words[mx.array([self._rows[mask.digest] for mask in masks])]
+        return mx.array([self._rows[mask.digest] for mask in masks])
+
+    def gather(self, rows: mx.array) -> mx.array:
+        """(rows, words)"""
+        # It doubles, since MLX keeps a freed buffer of each size that it has had.
+        if len(self._rows) > len(self._words):
+            self._words = mx.pad(self._words, [(0, power_of_two(len(self._rows)) - len(self._words)), (0, 0)])
+        while self._unwritten:
+            span, words = self._unwritten.pop()
+            self._words[span] = words
+        return self._words[rows]
 
 
 class SchemaMasks:
-    def __init__(self, tokenizer: Any, vocab_size: int, end_tokens: Collection[int]) -> None:
-        size = padded_size(max(vocab_size, len(tokenizer)))
-        self._matchers = Matchers(tokenizer, size, end_tokens)
+    """`slots` has an entry for each lane of the batch, which is -1 unless the lane's sequence has a schema."""
+
+    def __init__(self, encoder: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
+        size = padded_size(max(vocab_size, encoder.get_vocab_size()))
+        self._matchers = Matchers(encoder, size, end_tokens)
         self._constraints: dict[int, Constraint] = {}
         self._table = _MaskTable(size // 32)
         self._anything = Mask(-1, np.full(size // 32, 0xFFFFFFFF, np.uint32))
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="schema-masks")
+        self._placed: _Placed | None = None
 
     def join(self, slot: int, schema: str) -> None:
         self._constraints[slot] = self._matchers.open(schema)
@@ -58,27 +77,34 @@ class SchemaMasks:
     def is_complete(self, slot: int, text: str) -> bool:
         return self._constraints[slot].is_complete(text)
 
-    def apply(self, logits: mx.array, lanes: np.ndarray, slots: np.ndarray) -> mx.array:
-        """Forbid tokens in these lanes of logits (B, whole blocks), which hold these constrained slots."""
-        masks = [self._anything] * len(logits)
-        for lane, slot in zip(lanes.tolist(), slots.tolist(), strict=True):
-            masks[lane] = self._constraints[slot].mask
-        return _forbid(logits, self._table.gather(masks))
+    def apply(self, logits: mx.array, slots: list[int]) -> mx.array:
+        """Forbid tokens in logits (B, whole blocks)."""
+        lanes, placed, self._placed = self._lanes(slots), self._placed, None
+        if placed is None or placed.lanes != lanes:
+            placed = self._place(self._table, lanes)
+        return _forbid(logits, self._table.gather(placed.rows))
 
-    def advance(self, tokens: mx.array, lanes: np.ndarray, slots: np.ndarray) -> Future[tuple[np.ndarray, list[bool]]]:
-        """Feed these lanes of `tokens` to these slots' matchers, once the device has drawn them.
+    def advance(self, tokens: mx.array, slots: list[int]) -> Future[tuple[np.ndarray, np.ndarray]]:
+        """Feed each lane's token to its matcher, once the device has drawn them.
 
-        Gives all of `tokens` on the host, and whether each matcher has stopped. No other thread may read
+        Gives `tokens` on the host, and whether each lane's matcher has stopped. No other thread may read
         `tokens`: waiting for an MLX array changes it.
         """
-        constraints = [self._constraints[slot] for slot in slots.tolist()]
-        return self._worker.submit(self._advance, tokens, lanes, constraints)
+        return self._worker.submit(self._advance, tokens, self._table, self._lanes(slots))
 
-    def _advance(
-        self, tokens: mx.array, lanes: np.ndarray, constraints: list[Constraint]
-    ) -> tuple[np.ndarray, list[bool]]:
-        drawn = np.array(tokens)
-        return drawn, self._matchers.advance(constraints, drawn[lanes].tolist())
+    def _advance(self, tokens: mx.array, table: _MaskTable, lanes: _Lanes) -> tuple[np.ndarray, np.ndarray]:
+        drawn, stopped = np.array(tokens), np.zeros(len(lanes), bool)
+        held = [lane for lane, constraint in enumerate(lanes) if constraint]
+        stopped[held] = self._matchers.advance(list(filter(None, lanes)), drawn[held].tolist())
+        # At most steps the lanes stay as they are, and sending an array is slow enough to keep off the main thread.
+        self._placed = self._place(table, lanes)
+        return drawn, stopped
+
+    def _lanes(self, slots: list[int]) -> _Lanes:
+        return list(map(self._constraints.get, slots))
+
+    def _place(self, table: _MaskTable, lanes: _Lanes) -> _Placed:
+        return _Placed(lanes, table.place([constraint.mask if constraint else self._anything for constraint in lanes]))
 
 
 @mx.compile

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.hf import from_tokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
+from tokenizers import Tokenizer
 from xxhash import xxh3_128_intdigest
 
 from pipeline.errors import RowError
@@ -48,7 +48,7 @@ class _Lexer:
     failed: bool = False
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Constraint:
     schema: str
     lexer: _Lexer
@@ -71,8 +71,8 @@ class Constraint:
 class Matchers:
     """One thread may `advance` while another opens and closes constraints."""
 
-    def __init__(self, tokenizer: Any, size: int, end_tokens: Collection[int]) -> None:
-        self._hf_tokenizer, self._size, self._end_tokens = tokenizer, size, sorted(end_tokens)
+    def __init__(self, encoder: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
+        self._encoder, self._size, self._end_tokens = encoder, size, sorted(end_tokens)
         self._lexers_of = lru_cache(maxsize=64)(lambda schema: list[_Lexer]())
         self._in_strings: dict[tuple[int | None, int], Mask] = {}
 
@@ -81,11 +81,11 @@ class Matchers:
         # llguidance admits a slice of the vocabulary at once. Its own are too coarse near a string's maxLength.
         spaces, *_, text = LLTokenizer.json_slices()
         slices = [spaces, *(f"{text.removesuffix('+')}{{1,{length}}}" for length in _SLICE_LENGTHS), text]
-        return from_tokenizer(self._hf_tokenizer, self._size, self._end_tokens or None, slices=slices)
+        return LLTokenizer(self._encoder.to_str(), self._size, self._end_tokens or None, slices)
 
     @cached_property
     def _ruler(self) -> Ruler:
-        return Ruler(self._tokenizer, max(map(len, self._hf_tokenizer.get_vocab())))
+        return Ruler(self._tokenizer, max(map(len, self._encoder.get_vocab())))
 
     @cached_property
     def _executor(self) -> LLExecutor:

@@ -97,7 +97,7 @@ def _queue_of(row: Row, job: Job) -> Queue:
 
 def _reloaded(interrupted: list[Task], job: Job) -> list[Task]:
     """Take tasks off the list with their images loaded again, a few such at a time."""
-    # A builder copies the tokenizer, so one is made only for a queue that has images to load.
+    # A builder is made only for a queue that has images to load.
     builder = cache(lambda queue: PromptBuilder(job.checkpoint, queue.prompt, job.config.images))
     tasks, loaded = list[Task](), 0
     while interrupted and loaded < _RELOADED_AT_ONCE and not (tasks and job.engine.singly):
