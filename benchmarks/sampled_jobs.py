@@ -69,11 +69,13 @@ def in_engine() -> Iterator[Result]:
 
 
 def through_command(rows: int = 768, tokens: tuple[int, int] = (100, 400)) -> Iterator[Result]:
-    model, work = _model(), workload(rows, (16, 16), tokens)
+    """Each job reads the vocabulary and learns its masks anew. A tiny job shows what is paid once."""
+    model, tiny, work = _model(), workload(64, (16, 16), (2, 8)), workload(rows, (16, 16), tokens)
     options = ("cache=turboquant", "cache.bits=3", "batch_size=64", "prompt.chat=false")
-    # Kernels are compiled before the clock starts.
-    command_seconds(replace(workload(64, (16, 16), (2, 8)), sampling=_LISTING), model, *options)
-    before, ours, after = (command_seconds(replace(work, sampling=it), model, *options) for it in ({}, _LISTING, {}))
-    yield Result(
-        f"A schema through the command, {rows} rows, 64 at once", "s", ours, (before + after) / 2, "our greedy"
-    )
+    jobs = [replace(size, sampling=sampling) for size in (tiny, work) for sampling in (_LISTING, {})]
+    command_seconds(jobs[0], model, *options)  # Kernels are compiled before the clock starts.
+    rounds = [[command_seconds(job, model, *options) for job in jobs] for _ in range(3)]
+    start, greedy_start, ours, greedy = map(median, zip(*rounds, strict=True))
+    name = f"A schema through the command, {rows} rows, 64 at once"
+    yield Result(name, "s", ours, greedy, "our greedy")
+    yield Result(f"{name}, less a tiny job", "s", ours - start, greedy - greedy_start, "our greedy")
