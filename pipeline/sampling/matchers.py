@@ -22,6 +22,8 @@ from pipeline.sampling.grammar import schema_grammar
 from pipeline.sampling.strings import Place, Ruler, fillers_for
 
 _SLICE_LENGTHS = (2, 4, 6, 8, 10, 14, 20, 30)
+_WORDS_SLICE = "[A-Za-z ]{1,14}"
+"""Most of a vocabulary, for patterns that take words but not all text."""
 _LIMITS = LLParserLimits(verbose_errors=False)
 _MOST_LEXERS, _ROWS_A_LEXER = 16, 4
 """A schema gets another lexer only while each that it has serves this many rows."""
@@ -81,7 +83,7 @@ class Matchers:
         # llguidance admits a slice of the vocabulary at once. Its own are too coarse near a string's maxLength.
         spaces, *_, text = LLTokenizer.json_slices()
         slices = [spaces, *(f"{text.removesuffix('+')}{{1,{length}}}" for length in _SLICE_LENGTHS), text]
-        return LLTokenizer(self._encoder.to_str(), self._size, self._end_tokens or None, slices)
+        return LLTokenizer(self._encoder.to_str(), self._size, self._end_tokens or None, [*slices, _WORDS_SLICE])
 
     @cached_property
     def _ruler(self) -> Ruler:
