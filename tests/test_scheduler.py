@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -33,9 +34,10 @@ rows = st.tuples(runs, st.sampled_from([1, 30, 400]), st.sampled_from([1, 1, 6])
     st.lists(st.lists(rows, min_size=1, max_size=12), min_size=1, max_size=3),
     st.integers(1, 24),
     st.integers(270, 1500),
+    st.sampled_from([0, 2]),
 )
-def test_every_sequence_runs_once_on_pages_that_hold_its_own_prompt(windows, slots, spare):
-    budget = Budget(Costs(page=1, slot=3, token=0, context=0), spare, slots, 4096, 32)
+def test_every_sequence_runs_once_on_pages_that_hold_its_own_prompt(windows, slots, spare, pass_steps):
+    budget = Budget(Costs(page=1, slot=3, token=0, context=0), spare, slots, 4096, 32, pass_steps)
     scheduler, contents, expected, finished = Scheduler(budget), {}, [], []
     rng = np.random.default_rng(0)
 
@@ -107,3 +109,26 @@ def test_equal_rows_that_join_in_turns_are_each_prefilled_from_a_row_that_still_
             sequence.task.unprefilled = 1
             sequence.task.note_prefilled()
             scheduler.finish(sequence)
+
+
+def passes_and_steps(lengths, pass_steps):
+    scheduler = Scheduler(Budget(Costs(page=1, slot=1, token=0, context=0), 10**6, 64, 4096, 1024, pass_steps))
+    scheduler.plan([s for n, length in enumerate(lengths) for s in sequences_of([n, n, n], length)])
+    passes, steps, ends = 0, 0, {}
+    while scheduler.waiting or scheduler.running:
+        if batch := scheduler.next_batch():
+            passes += 1
+            scheduler.prefilled(batch)
+            ends |= {sequence: steps + sequence.task.request.sampling.max_tokens for sequence in batch.sequences}
+            continue
+        steps += 1
+        for sequence in [sequence for sequence in scheduler.running if ends[sequence] == steps]:
+            scheduler.finish(sequence)
+    return passes, steps
+
+
+@pytest.mark.parametrize(("shortest", "longest", "share"), [(4, 12, 0.7), (10, 100, 0.95), (100, 400, 1.0)])
+def test_where_passes_are_dear_rows_wait_for_a_fuller_one(shortest, longest, share):
+    lengths = np.random.default_rng(0).integers(shortest, longest, 1000).tolist()
+    eager, patient = (steps + 2 * passes for passes, steps in (passes_and_steps(lengths, price) for price in (0, 2)))
+    assert patient < share * eager

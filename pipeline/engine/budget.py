@@ -37,6 +37,8 @@ class Budget:
     """The most tokens in a prefill batch, padding included. A chunk always runs whole."""
     pass_tokens: int
     """How many tokens of prefill cost as much as one more forward pass."""
+    pass_steps: int = 0
+    """How many decode steps cost as much as launching a prefill pass."""
     shares: bool = True
     whole_images: bool = False
     """Whether the tokens of an image see each other, and so must be prefilled in one pass."""

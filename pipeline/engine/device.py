@@ -23,6 +23,8 @@ class Device:
     """The batch beyond which more rows gain little."""
     batch_tokens: int
     pass_tokens: int
+    pass_steps: int = 0
+    """Counts only where steps are compiled and prefill passes are not."""
 
 
 def current_device() -> Device:
@@ -35,7 +37,7 @@ def current_device() -> Device:
         memory = int(info["max_recommended_working_set_size"])
         return Device(f"metal: {name}", memory, most_slots=128, batch_tokens=2048, pass_tokens=128)
     memory = int(info["free_memory"]) + mx.get_active_memory() + mx.get_cache_memory()
-    return Device(f"cuda: {name}", memory * 9 // 10, most_slots=1024, batch_tokens=8192, pass_tokens=1024)
+    return Device(f"cuda: {name}", memory * 9 // 10, most_slots=1024, batch_tokens=8192, pass_tokens=1024, pass_steps=2)
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -9,7 +9,7 @@ from pipeline.engine.sequence import Sequence
 from pipeline.kv.layout import coded_pages
 
 _JOIN_SHARE = 16
-"""A running batch takes in more rows once one slot in this many is free, so that prefill passes are well filled."""
+"""A running batch takes in no rows until one slot in this many is free, so that prefill passes are well filled."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +35,8 @@ class Scheduler:
         """Those that are prefilled and have children that are not. The last is the one to go on with."""
         self._largest = 0
         self._next_size: Size | None = None
+        self._idle = 0
+        """The free slots, summed over the steps for which a pass has been put off."""
 
     def plan(self, sequences: list[Sequence]) -> None:
         """Take the next window. Nothing may be waiting."""
@@ -62,16 +64,17 @@ class Scheduler:
 
     def next_batch(self) -> PrefillBatch | None:
         """None means that the running sequences must go on first. Call `prefilled` before asking again."""
-        if not self.waiting or not self._resize():
+        if not self.waiting or not self._resize() or self._put_off():
             return None
-        worth_joining = min(len(self.waiting), max(1, self.ledger.size.slots // _JOIN_SHARE))
-        if self.ledger.free.slots < worth_joining:
-            return None
-        parent, segments = self._stems[-1], list[Segment]()
-        while parent.children and self._suits(parent, parent.children[-1], segments):
+        parent, segments, longest, tokens = self._stems[-1], list[Segment](), 0, 0
+        while parent.children:
             child = parent.children[-1]
+            longest = max(longest, child.tokens)
+            if segments and not self._suits(parent, child, segments, longest, tokens + child.tokens):
+                break
             if self._has_room(child):
                 segments.append(self._admit(parent, parent.children.pop()))
+                tokens += child.tokens
             elif self.running or segments:
                 break
             else:
@@ -115,18 +118,31 @@ class Scheduler:
             self._next_size = None
         return True
 
-    def _suits(self, parent: Segment, child: Segment, segments: list[Segment]) -> bool:
-        """Whether `child` should share a forward pass with `segments`."""
-        if not segments:
+    def _put_off(self) -> bool:
+        """Whether to let more slots fall free first. They stay idle until that has wasted as much as a pass costs."""
+        free, slots = self.ledger.free.slots, self.ledger.size.slots
+        if free >= len(self.waiting):
+            return False
+        if free < max(1, slots // _JOIN_SHARE):
+            self._idle = 0
             return True
+        price = self.budget.pass_steps * slots
+        if not self.running:
+            self._idle = price
+        if self._idle >= price:
+            return False
+        self._idle += free
+        return True
+
+    def _suits(self, parent: Segment, child: Segment, segments: list[Segment], longest: int, tokens: int) -> bool:
+        """Whether `child` should share a forward pass with `segments`. `longest` and `tokens` are of them all."""
         if bool(child.children) != bool(segments[0].children):
             return False
-        lengths = [segment.tokens for segment in (*segments, child)]
-        padded = len(lengths) * max(lengths)
-        if padded > self.budget.batch_tokens or padded - sum(lengths) > self.budget.pass_tokens:
+        rows = len(segments) + 1
+        if rows * longest > min(self.budget.batch_tokens, tokens + self.budget.pass_tokens):
             return False
         # Plain attention copies the shared past for each row.
-        if len(lengths) * parent.end * self.budget.costs.context > self.budget.work_bytes(parent.end) // 2:
+        if rows * parent.end * self.budget.costs.context > self.budget.work_bytes(parent.end) // 2:
             return False
         if not child.children:
             return True

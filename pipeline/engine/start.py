@@ -97,7 +97,7 @@ def _budget(config: Config, device: Device, model: Model, costs: Costs) -> Budge
     slots = device.most_slots if config.batch_size == "auto" else min(config.batch_size, _MOST_SLOTS)
     # Work space takes at most a fifth of what the weights leave.
     tokens = max(0, min(device.batch_tokens, spare // 5 // costs.token))
-    budget = Budget(costs, spare, slots, tokens, device.pass_tokens)
+    budget = Budget(costs, spare, slots, tokens, device.pass_tokens, device.pass_steps)
     if not budget.fits(Size(1, 0), 0):
         limit = f"memory_gb={config.memory_gb:g}" if config.memory_gb else f"the device's {ceiling / 1e9:.1f} GB"
         raise JobError(f"the weights take {model.nbytes / 1e9:.2f} GB, which leaves no room for a row within {limit}")
