@@ -1,5 +1,6 @@
 """Offline batch inference on MLX."""
 
+import gc
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,4 +23,6 @@ def run(overrides: Sequence[str] = (), *, config_dir: str | None = None) -> dict
 
     if isinstance(overrides, str):
         raise TypeError('overrides must be a list, such as ["input=prompts.jsonl", "cache=turboquant"]')
-    return run_job(Job(compose_config(overrides, config_dir)))
+    summary = run_job(Job(compose_config(overrides, config_dir)))
+    gc.collect()  # The weights and the pool lie in reference cycles, and the caller's next job needs their memory.
+    return summary

@@ -1,5 +1,7 @@
 """The two failures that users are told about in words: one of the job, and one of a single row."""
 
+from typing import Self
+
 
 class JobError(Exception):
     """The job cannot start or go on. The command prints the message as one line, with no traceback."""
@@ -15,6 +17,11 @@ class RowError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+    def bare(self) -> Self:
+        """To be kept on a row. The frames of a traceback would hold the row and its images until a collection."""
+        self.__traceback__ = self.__context__ = self.__cause__ = None
+        return self
 
 
 class Dropped(RowError):

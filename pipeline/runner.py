@@ -1,8 +1,11 @@
 """One job from start to end: build its stages, pull every row through them, and finish its folder."""
 
+import gc
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -17,6 +20,18 @@ from pipeline.report import closing_summary, resume_hint
 from pipeline.stages.graph import as_far_as_prompts, flow
 
 
+@contextmanager
+def _fewer_full_collections() -> Iterator[None]:
+    """Each walks every object of the libraries, and a window of rows lives long enough to set one off."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 10 * old)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
+
+
+@_fewer_full_collections()
 def run_job(job: Job) -> dict[str, Any]:
     """Returns what summary.json holds. Raises JobError. What is quickest to find wrong is tried first."""
     started = time.perf_counter()

@@ -4,10 +4,11 @@ import gc
 
 import mlx.core as mx
 import pytest
-from engine_support import ROUNDING, logprob_gap, row, run, run_raw, save_model, words
+from engine_support import ROUNDING, Keep, logprob_gap, row, run, run_raw, save_model, words
 
 from pipeline.engine.paged import PagedRunner
 from pipeline.kv.store import Store
+from pipeline.records import Row
 
 METAL_FAILS = "[METAL] Command buffer execution failed: Insufficient Memory."
 
@@ -97,3 +98,30 @@ def test_memory_stays_flat_while_rows_come_and_go(model, tmp_path, monkeypatch, 
     run(tmp_path, model, lines, "prompt.chat=false", "sampling.ignore_eos=true", f"cache={cache}", "batch_size=2")
     # Less than a byte, or an object, for each step between the samples.
     assert all(late - early < 4 * 76 for early, late in zip(*samples, strict=True)), samples
+
+
+@pytest.fixture
+def no_collector():
+    Keep.rows = ()
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_a_job_gives_its_memory_back_and_leaves_the_collector_as_it_was(model, tmp_path, no_collector):
+    before, thresholds = mx.get_active_memory(), gc.get_threshold()
+    run_raw(tmp_path, model, [row(words(9, 0), 3)])
+    mx.synchronize()
+    assert mx.get_active_memory() - before < (model / "model.safetensors").stat().st_size / 4
+    assert gc.get_threshold() == thresholds
+
+
+@pytest.mark.parametrize("bad", [row("a", -1), {"messages": 3}, row("a", 1, logit_bias={"99999": 1})])
+def test_failed_rows_are_freed_without_the_collector(model, tmp_path, monkeypatch, no_collector, bad):
+    monkeypatch.setattr(gc, "collect", lambda: 0)
+    before = sum(type(it) is Row for it in gc.get_objects())
+    summary = run_raw(tmp_path, model, [row("a", 1), *[bad] * 50])[0]
+    Keep.rows = ()
+    assert summary["rows"]["failed"] == 50
+    assert sum(type(it) is Row for it in gc.get_objects()) - before < 10

@@ -56,7 +56,7 @@ class Decoder:
         try:
             self._sampler.join(sequence.slot, request.sampling, request.seed, sequence.sample, prompt.tokens)
         except RowError as error:
-            ended.append((sequence, error))
+            ended.append((sequence, error.bare()))
             return False
         self._sequences[sequence.slot] = sequence
         return True
@@ -65,7 +65,7 @@ class Decoder:
         try:
             answer = self._sampler.leave(sequence.slot)
         except RowError as error:
-            return sequence, error
+            return sequence, error.bare()
         self._thinking.set_apart(answer, sequence.task.request, sequence.task.prompt)
         return sequence, answer
 

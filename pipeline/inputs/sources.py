@@ -73,7 +73,7 @@ def _row(path: Path, number: int, text: str, batch_file: bool) -> Row:
     try:
         fields = parse_line(text)
     except RowError as error:
-        return Row("", path, number, {}, error=error, batch=batch_file)
+        return Row("", path, number, {}, error=error.bare(), batch=batch_file)
     batch = is_batch_line(fields) or (batch_file and ("custom_id" in fields or "body" in fields))
     return Row("", path, number, fields, batch=batch)
 

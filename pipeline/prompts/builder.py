@@ -61,14 +61,14 @@ class PromptBuilder:
             try:
                 drafts.append(self._draft(request))
             except RowError as error:
-                drafts.append(_bare(error))
+                drafts.append(error.bare())
         self._encode([draft for draft in drafts if isinstance(draft, _Draft) and draft.tokens is None])
         prompts: list[Prompt | RowError] = []
         for request, draft in zip(requests, drafts, strict=True):
             try:
                 prompts.append(self._finish(request, draft) if isinstance(draft, _Draft) else draft)
             except RowError as error:
-                prompts.append(_bare(error))
+                prompts.append(error.bare())
         return prompts
 
     def _draft(self, request: Request) -> _Draft:
@@ -196,8 +196,3 @@ def _has_image(content: str | list[dict[str, str]]) -> bool:
 
 def _ends_in_image() -> RowError:
     return RowError("invalid_prompt", "the prompt ends in an image placeholder; some text must follow it")
-
-
-def _bare(error: RowError) -> RowError:
-    """The error without its traceback, whose frames would keep decoded images alive."""
-    return RowError(error.code, error.message)

@@ -43,7 +43,7 @@ class EachRow:
         except JobError:
             raise
         except RowError as error:
-            row.error = error.with_traceback(None)
+            row.error = error.bare()
         except Exception as error:
             row.error = RowError("stage_error", f"stages.{self._name} {raised(error, self._stage)}")
             self._raised += 1

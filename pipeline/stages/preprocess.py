@@ -106,7 +106,7 @@ def _chunks(rows: Iterator[Row], request: Callable[[Row], Request], most_rows: i
             try:
                 row.request = request(row)
             except RowError as error:
-                row.error = error
+                row.error = error.bare()
             else:
                 chunk.characters += sum(map(len, texts_of(row.request)))
                 chunk.images = len(row.request.images)
